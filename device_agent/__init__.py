@@ -1,0 +1,1 @@
+"""The daemon on a device. Only its worker process imports torch."""
