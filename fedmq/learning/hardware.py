@@ -1,0 +1,29 @@
+"""Set up torch for this machine, and choose where to compute."""
+
+from typing import Literal
+
+import torch
+
+from fedmq.errors import InputError
+
+
+def configure(threads: int | None) -> None:
+    """Prepare this process for training; `None` leaves the thread count to torch.
+
+    Call it before any computation: a thread takes its floating-point mode from its creator.
+    """
+    # Adam's moments for a dead unit decay into denormals, which many CPUs handle very slowly.
+    torch.set_flush_denormal(True)
+    if threads is not None:
+        torch.set_num_threads(threads)
+
+
+def choose_processor(choice: Literal["auto", "cpu", "cuda"]) -> torch.device:
+    """The torch device for `choice`; "auto" means CUDA where present."""
+    if choice == "cpu":
+        return torch.device("cpu")
+    if torch.cuda.is_available():
+        return torch.device("cuda")
+    if choice == "cuda":
+        raise InputError("torch finds no CUDA GPU on this machine; choose 'cpu' or 'auto'.")
+    return torch.device("cpu")

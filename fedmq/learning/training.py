@@ -1,0 +1,153 @@
+"""The one local training loop, and the scoring that goes with it."""
+
+import math
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from fedmq.learning.batches import Batches
+from fedmq.learning.optimizers import Optimizer
+
+Tick = Callable[[int], Awaitable[bool]]
+"""Told the number of samples in each finished batch; answers whether to go on."""
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """Steps taken, and the mean loss per sample in the last epoch (NaN if there was none)."""
+
+    steps: int
+    loss: float
+
+
+async def fit(
+    model: nn.Module,
+    data: Batches,
+    optimizer: Optimizer,
+    *,
+    loss: Callable[[Any, Tensor], Tensor],
+    epochs: int,
+    batch_size: int,
+    decay: float,
+    tick: Tick,
+    after_epoch: Callable[[int], Awaitable[None]] | None = None,
+) -> Fitted:
+    """Train `model` in place for `epochs`, or until `tick` returns False.
+
+    Each whole epoch multiplies the learning rate by `decay`, then awaits `after_epoch` with the
+    number of epochs done. All randomness comes from torch's global generator.
+    """
+    placement = _Placement.of(model)
+    sizes = _batch_sizes(len(data), batch_size)
+    if len(sizes) > 1 and sizes[-1] == 1 and _has_batch_norm(model):
+        sizes[-2:] = [sizes[-2] + 1]
+    steps, mean_loss, going = 0, _Mean(), True
+    for epoch in range(1, epochs + 1):
+        model.train()
+        mean_loss = _Mean()
+        for rows in torch.randperm(len(data)).split(sizes):
+            if not going:
+                return Fitted(steps, mean_loss.value())
+            inputs, targets = placement.batch(data, rows)
+            optimizer.zero_grad()
+            batch_loss = loss(model(inputs), targets)
+            torch.autograd.backward(batch_loss)
+            optimizer.step()
+            steps += 1
+            mean_loss.add(batch_loss, len(rows))
+            going = await tick(len(rows))
+        for group in optimizer.param_groups:
+            group["lr"] *= decay
+        if after_epoch is not None:
+            await after_epoch(epoch)
+        if not going:
+            break
+    return Fitted(steps, mean_loss.value())
+
+
+async def score(
+    model: nn.Module,
+    data: Batches,
+    measures: Mapping[str, Callable[[Any, Tensor], Tensor | float]],
+    *,
+    tick: Tick | None = None,
+    batch_size: int = 64,
+) -> dict[str, float]:
+    """Each measure's mean per sample, over `data` or until `tick` returns False."""
+    placement = _Placement.of(model)
+    means = {name: _Mean() for name in measures}
+    model.eval()
+    for rows in torch.arange(len(data)).split(_batch_sizes(len(data), batch_size)):
+        # Gradient mode belongs to the thread, so it must not stay off while other jobs run.
+        with torch.no_grad():
+            inputs, targets = placement.batch(data, rows)
+            outputs = model(inputs)
+            for name, measure in measures.items():
+                means[name].add(measure(outputs, targets), len(rows))
+        if tick is not None and not await tick(len(rows)):
+            break
+    return {name: mean.value() for name, mean in means.items()}
+
+
+def accuracy(outputs: Tensor, targets: Tensor) -> Tensor:
+    """The share of targets that have the highest score; classes lie along dimension 1."""
+    return (outputs.argmax(dim=1) == targets).float().mean()
+
+
+def _batch_sizes(samples: int, batch_size: int) -> list[int]:
+    return [min(batch_size, samples - start) for start in range(0, samples, batch_size)]
+
+
+def _has_batch_norm(model: nn.Module) -> bool:
+    """Whether the model normalises over the batch, and so cannot train on a single sample."""
+    return any(isinstance(module, _BatchNorm) for module in model.modules())
+
+
+class _Mean:
+    """A mean weighted by samples. It stays on the GPU, since reading it there is a wait."""
+
+    def __init__(self) -> None:
+        self._total: Tensor | float = 0.0
+        self._samples = 0
+
+    def add(self, value: Tensor | float, samples: int) -> None:
+        if isinstance(value, Tensor):
+            value = value.item() if value.is_cpu else value.detach().double()
+        self._total = self._total + value * samples
+        self._samples += samples
+
+    def value(self) -> float:
+        return float(self._total) / self._samples if self._samples else math.nan
+
+
+@dataclass(frozen=True)
+class _Placement:
+    """The torch device that a model is on, and its floating type."""
+
+    device: torch.device
+    dtype: torch.dtype | None
+
+    @classmethod
+    def of(cls, model: nn.Module) -> "_Placement":
+        tensors = list(chain(model.parameters(), model.buffers()))
+        dtype = next((tensor.dtype for tensor in tensors if tensor.is_floating_point()), None)
+        return cls(tensors[0].device if tensors else torch.device("cpu"), dtype)
+
+    def batch(self, data: Batches, rows: Tensor) -> tuple[Any, Tensor]:
+        inputs, targets = data.take(rows)
+        return self._move(inputs), targets.to(self.device)
+
+    def _move(self, inputs: Any) -> Any:
+        if isinstance(inputs, Tensor):
+            return inputs.to(self.device, self.dtype if inputs.is_floating_point() else None)
+        if isinstance(inputs, Mapping):
+            return {key: self._move(item) for key, item in inputs.items()}
+        if isinstance(inputs, list | tuple):
+            # A named tuple is built from an iterable by `_make`, not by its constructor.
+            return getattr(inputs, "_make", type(inputs))(self._move(item) for item in inputs)
+        return inputs
