@@ -14,8 +14,18 @@ def configure(threads: int | None) -> None:
     """
     # Adam's moments for a dead unit decay into denormals, which many CPUs handle very slowly.
     torch.set_flush_denormal(True)
+    keep_freed_memory()
     if threads is not None:
         torch.set_num_threads(threads)
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning a step's buffers to the kernel, to be faulted in by the next.
+
+    It keeps up to twice the largest block freed so far (see M_MMAP_THRESHOLD in mallopt(3)), so
+    this frees a large one. The block is never touched, so it costs nothing under any allocator.
+    """
+    torch.empty(16 << 20, dtype=torch.uint8)
 
 
 def choose_processor(choice: Literal["auto", "cpu", "cuda"]) -> torch.device:

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fedmq.errors import InputError
+from fedmq.learning.dropout import dropout
 
 # ITU-R 601 luma weights in 16-bit fixed point, as PIL's convert("L") has them.
 _LUMA = (19595, 38470, 7471)
@@ -24,10 +25,21 @@ class PiCnn(nn.Module):
         self.fc2 = nn.Linear(64, classes)
 
     def forward(self, images: Tensor) -> Tensor:
-        maps = self.conv1(images).contiguous(memory_format=torch.channels_last).relu()
-        maps = F.max_pool2d(self.conv2(maps), 2).relu()
-        hidden = self.fc1(F.dropout(maps.flatten(1), 0.25, self.training)).relu()
-        logits: Tensor = self.fc2(F.dropout(hidden, 0.5, self.training))
+        # Pooling is many times faster on channels-last maps. With one channel that layout is
+        # only a change of strides, and both convolutions then keep it.
+        images = images.squeeze(1).unsqueeze(3).permute(0, 3, 1, 2)
+        # ReLU commutes with a maximum, and after pooling it has a quarter of the work.
+        maps = F.max_pool2d(self.conv2(self.conv1(images).relu_()), 2)
+        # Flattening in storage order first makes the gradient return in that order too;
+        # otherwise pooling's backward pass copies the unpooled maps twice.
+        features = maps.permute(0, 2, 3, 1).flatten(1).relu()
+        if self.training:
+            features = dropout(features, one_in=4)
+        channels_first = torch.unflatten(features, 1, (-1, maps.shape[1])).transpose(1, 2)
+        hidden = self.fc1(channels_first.flatten(1)).relu()
+        if self.training:
+            hidden = dropout(hidden, one_in=2)
+        logits: Tensor = self.fc2(hidden)
         return logits
 
 
@@ -39,14 +51,12 @@ def greyscale(pixels: Tensor, mean: float, std: float) -> Tensor:
     grey = torch.empty(count, 1, height, width, dtype=torch.float32, device=pixels.device)
     # In slices, since a wider copy of a whole data set would not fit in a Pi's memory.
     images_at_once = max(1, _PIXELS_AT_ONCE // (height * width))
-    for source, target in zip(
-        pixels.split(images_at_once), grey.split(images_at_once), strict=True
-    ):
-        target.copy_(_luma(source) if channels == 3 else source)
-        target.div_(255).sub_(mean).div_(std)
-    return grey
+    for start in range(0, count, images_at_once):
+        rows = slice(start, start + images_at_once)
+        grey[rows] = _luma(pixels[rows]) if channels == 3 else pixels[rows]
+    return grey.div_(255).sub_(mean).div_(std)
 
 
 def _luma(pixels: Tensor) -> Tensor:
-    red, green, blue = pixels.int().split(1, dim=1)
+    red, green, blue = pixels.int().chunk(3, dim=1)
     return (red * _LUMA[0] + green * _LUMA[1] + blue * _LUMA[2] + (1 << 15)) >> 16

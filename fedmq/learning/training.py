@@ -50,7 +50,7 @@ async def fit(
     for epoch in range(1, epochs + 1):
         model.train()
         mean_loss = _Mean()
-        for rows in torch.randperm(len(data)).split(sizes):
+        for rows in torch.randperm(len(data)).split_with_sizes(sizes):
             if not going:
                 return Fitted(steps, mean_loss.value())
             inputs, targets = placement.batch(data, rows)
@@ -82,7 +82,7 @@ async def score(
     placement = _Placement.of(model)
     means = {name: _Mean() for name in measures}
     model.eval()
-    for rows in torch.arange(len(data)).split(_batch_sizes(len(data), batch_size)):
+    for rows in torch.arange(len(data)).split_with_sizes(_batch_sizes(len(data), batch_size)):
         # Gradient mode belongs to the thread, so it must not stay off while other jobs run.
         with torch.no_grad():
             inputs, targets = placement.batch(data, rows)
