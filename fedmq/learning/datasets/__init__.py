@@ -1,0 +1,22 @@
+"""Benchmark image data sets, read from their publishers' files into numpy arrays."""
+
+from fedmq.learning.datasets.catalogue import BENCHMARKS, Benchmark, benchmark
+from fedmq.learning.datasets.copies import default_data_dir
+from fedmq.learning.datasets.download import Progress, fetch
+from fedmq.learning.datasets.errors import DatasetMissing
+from fedmq.learning.datasets.images import Images, Split
+from fedmq.learning.datasets.loading import load, locate
+
+__all__ = [
+    "BENCHMARKS",
+    "Benchmark",
+    "DatasetMissing",
+    "Images",
+    "Progress",
+    "Split",
+    "benchmark",
+    "default_data_dir",
+    "fetch",
+    "load",
+    "locate",
+]

@@ -1,0 +1,1 @@
+"""A class-balanced sample of Fashion-MNIST, as IDX files. LICENSE.txt has its terms and credit."""

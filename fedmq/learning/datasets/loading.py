@@ -1,0 +1,40 @@
+"""Loading a data set that is already on this machine."""
+
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from fedmq.errors import unknown_name
+from fedmq.learning.datasets.catalogue import benchmark
+from fedmq.learning.datasets.copies import Copy, find_copy, resolve_data_dir
+from fedmq.learning.datasets.errors import DatasetMissing
+from fedmq.learning.datasets.images import Images, Split, gather
+
+
+def load(
+    name: str, split: Split, data_dir: Path | None, rows: NDArray[Any] | None = None
+) -> Images:
+    """One split of a data set, or only `rows` of it in that order. Nothing is downloaded."""
+    copy = _copy_of(name, data_dir)
+    if split not in copy.files:
+        raise unknown_name("split", split, copy.files)
+    copy.require(split)
+    return gather(copy.read(split), rows, f"the {split} split in {copy.location}")
+
+
+def locate(name: str, data_dir: Path | None) -> Path:
+    """The folder or archive that holds all the files of a data set. Their content is not read."""
+    copy = _copy_of(name, data_dir)
+    copy.require(*copy.files)
+    return copy.location
+
+
+def _copy_of(name: str, data_dir: Path | None) -> Copy:
+    data_dir = resolve_data_dir(data_dir)
+    if copy := find_copy(benchmark(name), data_dir):
+        return copy
+    raise DatasetMissing(
+        f"There is no copy of {name} in {data_dir}; "
+        f"get one with `fedmq data {name} --data-dir {data_dir}`."
+    )
