@@ -11,6 +11,7 @@ from the classes left over. So every sample is used, and sizes differ by at most
 """
 
 import math
+from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any
 
@@ -100,6 +101,11 @@ def balance(shares: Integers, targets: Integers) -> Integers:
     return columns.T
 
 
+def class_counts(labels: Integers, shards: Sequence[Integers], classes: int) -> Integers:
+    """How many samples each client (row) has of each class (column)."""
+    return np.array([np.bincount(labels[rows], minlength=classes) for rows in shards], np.int64)
+
+
 def noisy_clients(clients: int, count: int, seed: int) -> frozenset[int]:
     """The `count` clients whose labels are random. A larger count keeps those of a smaller one."""
     if not 0 <= count <= clients:
@@ -142,7 +148,7 @@ def _draw_shares(
     logs = np.log(rng.gamma(concentration + 1, size=shape))
     logs -= rng.exponential(size=shape) / concentration
     edges = np.exp(logs - logs.max(axis=1, keepdims=True)).cumsum(axis=1)
-    return np.diff(np.rint(edges / edges[:, -1:] * _WHOLE), prepend=0).astype(np.int64)
+    return np.asarray(np.diff(np.rint(edges / edges[:, -1:] * _WHOLE), prepend=0), np.int64)
 
 
 def _allot(

@@ -168,7 +168,8 @@ class _BatchReader:
             fault = f"it lacks {self._image_bytes:,} bytes of pixels for each of {count:,} labels"
             raise damaged(file.name, fault)
         spans = (slice(start, start + BLOCK_ROWS) for start in range(0, count, BLOCK_ROWS))
-        return self._place(file, count, ((pixels[span], labels[span]) for span in spans))
+        # Copies, since a view would keep this whole batch in memory while the next is unpickled.
+        return self._place(file, count, ((pixels[span].copy(), labels[span]) for span in spans))
 
     def _place(
         self, file: _BatchFile, count: int, pieces: Iterable[tuple[NDArray[np.uint8], NDArray[Any]]]

@@ -15,7 +15,7 @@ from fedmq.learning.datasets.errors import damaged
 Split = Literal["train", "test"]
 
 # Readers hand over this many images at a time, which bounds the memory that cutting a shard takes.
-BLOCK_ROWS = 1000
+BLOCK_ROWS = 256
 
 
 @dataclass(frozen=True)
