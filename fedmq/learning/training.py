@@ -76,7 +76,7 @@ async def score(
     measures: Mapping[str, Callable[[Any, Tensor], Tensor | float]],
     *,
     tick: Tick | None = None,
-    batch_size: int = 64,
+    batch_size: int = 32,
 ) -> dict[str, float]:
     """Each measure's mean per sample, over `data` or until `tick` returns False."""
     placement = _Placement.of(model)
