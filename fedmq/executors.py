@@ -1,0 +1,84 @@
+"""Where heavy work goes, so that it never holds up the event loop.
+
+The server hands functions to an `Executor`; an agent hands jobs to `Workers`. Threads and
+processes implement them in a real run, and plain calls do on the virtual clock.
+"""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, Protocol, Self, TypeVar
+
+from fedmq.blobs import Blob
+from fedmq.protocol.messages import Cause
+
+T = TypeVar("T")
+
+
+class Executor(Protocol):
+    async def run(self, function: Callable[..., T], /, *arguments: Any) -> T:
+        """Call `function`, after those handed in before it."""
+
+
+class ThreadExecutor:
+    """One thread, so that one piece of heavy work at a time takes memory."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="fedmq")
+
+    async def run(self, function: Callable[..., T], /, *arguments: Any) -> T:
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._thread, partial(function, *arguments))
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        """Wait for work that was cancelled too late to be stopped: it may be writing a file."""
+        await self.run(lambda: None)
+        self._thread.shutdown()
+
+
+@dataclass(frozen=True)
+class Work:
+    """A job whose inputs have all arrived."""
+
+    kind: str
+    client: int
+    seed: int
+    inputs: Mapping[str, Blob]
+    data_dir: Path | None
+    output_dir: Path
+    """Where an answer goes that is too large for memory."""
+    timeout: float
+    """Seconds without progress after which the worker counts as hung."""
+
+
+@dataclass(frozen=True)
+class Done:
+    blob: Blob
+    samples: int = 0
+    steps: int = 0
+    seconds: Mapping[str, float] = field(default_factory=dict)
+
+
+class WorkFailed(Exception):
+    def __init__(self, cause: Cause, summary: str, detail: str = "") -> None:
+        super().__init__(summary)
+        self.cause = cause
+        self.summary = summary
+        self.detail = detail
+
+
+class Workers(Protocol):
+    async def run(self, work: Work, progress: Callable[[int], None]) -> Done:
+        """Do `work`, or raise `WorkFailed`.
+
+        `progress` gets 0 when a worker takes the job, and then the samples done so far.
+        """
+
+    def rest(self) -> None:
+        """No work is expected soon: give back the memory of workers that have none."""

@@ -1,0 +1,45 @@
+"""Child processes that never outlive their parent."""
+
+import asyncio
+import ctypes
+import os
+import resource
+import signal
+import sys
+from contextlib import suppress
+from typing import Any
+
+_PR_SET_PDEATHSIG = 1
+_prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
+
+
+def _die_with_parent() -> None:
+    if _prctl:
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+async def start_child(*command: str, **options: Any) -> asyncio.subprocess.Process:
+    """Start `command` apart from the terminal, so that Ctrl-C lets us stop it in good order."""
+    return await asyncio.create_subprocess_exec(
+        *command,
+        stdin=asyncio.subprocess.DEVNULL,
+        start_new_session=True,
+        preexec_fn=_die_with_parent,
+        **options,
+    )
+
+
+def kill_child(process: asyncio.subprocess.Process) -> None:
+    """Kill `process` and whatever it started, such as a data loader's helpers."""
+    if process.returncode is None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+
+
+def raise_open_file_limit() -> None:
+    """The usual 1,024 would cap a fleet at about that many connections."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 65536 if hard == resource.RLIM_INFINITY else min(hard, 65536)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -1,0 +1,302 @@
+"""Every message, and its encoding.
+
+Messages state how things stand, not what changed. The server repeats a device's current order
+(`Task` or `Release`) and the device repeats its current report (`Progress`, `Reply`, `Failure`
+or `Idle`) until the other side has moved on. Each new order has a higher `turn`, so a lost
+message is made up for and a duplicate or a late one is recognised.
+"""
+
+import json
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+import msgpack
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from fedmq.protocol import limits
+from fedmq.protocol.limits import ProtocolError
+from fedmq.protocol.topics import Lane
+
+Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+Token = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9_-]{0,79}$")]
+Line = Annotated[str, Field(max_length=1000)]
+Count = Annotated[int, Field(ge=0, lt=2**63)]
+Seconds = Annotated[float, Field(ge=0)]
+ChunkBytes = Annotated[int, Field(ge=limits.MIN_CHUNK_BYTES, le=limits.MAX_CHUNK_BYTES)]
+ChunkIndex = Annotated[int, Field(ge=0, le=limits.BLOB_BYTES // limits.MIN_CHUNK_BYTES)]
+Phase = Literal["download", "data", "queue", "train"]
+Cause = Literal["error", "crash", "hang", "transfer"]
+
+DETAIL_CHARACTERS = 4000
+
+
+class Part(BaseModel):
+    # Unknown fields are ignored, so that a later release can add some within this version.
+    model_config = ConfigDict(frozen=True, strict=True, allow_inf_nan=False, defer_build=True)
+
+
+class Message(Part):
+    as_json: ClassVar[bool] = False
+    v: int = limits.VERSION
+
+
+class BlobRef(Part):
+    """Bytes named by their SHA-256. Tiny ones travel inside the reference."""
+
+    digest: Digest
+    size: Annotated[int, Field(gt=0, le=limits.BLOB_BYTES)]
+    shared: bool = False
+    """Fetch it from the broadcast topics."""
+    lasting: bool = False
+    """Later jobs need it too: keep it on disk."""
+    data: Annotated[bytes, Field(max_length=limits.INLINE_BYTES)] | None = None
+
+    @model_validator(mode="after")
+    def _whole_if_inline(self) -> Self:
+        if self.data is not None and len(self.data) != self.size:
+            raise ValueError("inline data does not have the stated size")
+        return self
+
+
+class Presence(Message):
+    """A retained status, also used as the last will."""
+
+    as_json = True
+    boot: Token
+    """New for each start of the process."""
+    connection: Count = 0
+    """Counts connections within a boot, which dates a will."""
+    state: Literal["starting", "online", "running", "offline", "ended"] = "starting"
+    """`offline` is the will, `ended` a goodbye."""
+    rival: Token | None = None
+    """Answers another boot's claim to this topic, proving that this one is alive."""
+    host: Line = ""
+    version: Line = ""
+
+    @property
+    def live(self) -> bool:
+        return self.state in ("online", "running")
+
+    @property
+    def stage(self) -> int:
+        return ("starting", "online", "running", "offline", "ended").index(self.state)
+
+    def precedes(self, other: "Presence") -> bool:
+        """Whether this is older news of the same boot."""
+        mine, theirs = (self.connection, self.stage), (other.connection, other.stage)
+        return self.boot == other.boot and mine < theirs
+
+
+class Result(Part):
+    """The latest round to have been evaluated, so that a message log tells a run's whole story."""
+
+    round: Count
+    seconds: Seconds
+    elapsed_s: Seconds
+    accuracy: float | None = None
+    loss: float | None = None
+
+
+class ServerStatus(Presence):
+    type: Literal["server"] = "server"
+    run: Token
+    round: Count = 0
+    rounds: Count | None = None
+    result: Result | None = None
+
+
+class DeviceStatus(Presence):
+    type: Literal["status"] = "status"
+    server: Token | None = None
+    """The boot of the server that the device follows."""
+    holding: Token | None = None
+    """The job that it is working on, or whose answer it has."""
+
+
+class Telemetry(Message):
+    as_json = True
+    type: Literal["telemetry"] = "telemetry"
+    clock: float
+    cpu_percent: float | None = None
+    memory_available: Count | None = None
+    agent_rss: Count | None = None
+    worker_rss: Count | None = None
+    net_received: Count | None = None
+    net_sent: Count | None = None
+    temperature: float | None = None
+
+
+class Manifest(Message):
+    """Stands beside a broadcast's chunks, so that a later server can find and clear them."""
+
+    as_json = True
+    type: Literal["manifest"] = "manifest"
+    chunks: ChunkIndex
+
+
+class Probe(Message):
+    """Sent by the server to itself, to learn how large a message the broker passes."""
+
+    type: Literal["probe"] = "probe"
+    boot: Token
+    serial: Count
+    data: bytes = b""
+
+
+class Exchange(Message):
+    """A message between one boot of the server and one boot of a device."""
+
+    server: Token
+    boot: Token
+    turn: Count
+    clock: float = 0.0
+    """The sender's monotonic clock. It is for the log: no decision reads it."""
+
+
+class Shard(Part):
+    """A client's part of a benchmark set, which a device may cut from its own copy."""
+
+    dataset: Token
+    rows: BlobRef
+    samples: BlobRef
+
+
+class Order(Exchange):
+    previous: Token | None = None
+    """How the device's last job ended: "done", "cancelled", or the cause of its failure."""
+
+
+class Task(Order):
+    type: Literal["task"] = "task"
+    run: Token
+    job: Token
+    kind: Token
+    round: Count
+    client: Count
+    seed: Count
+    inputs: Annotated[dict[Token, BlobRef], Field(max_length=16)]
+    shard: Shard | None = None
+    chunk_bytes: ChunkBytes
+    timeout: Annotated[float, Field(ge=1)]
+
+
+class Release(Order):
+    """No job. Turn 0 only welcomes the device: it keeps what it holds from an earlier boot."""
+
+    type: Literal["release"] = "release"
+
+
+class Idle(Exchange):
+    type: Literal["idle"] = "idle"
+
+
+class JobReport(Exchange):
+    job: Token
+    round: Count
+    bytes_down: Count = 0
+
+
+class Progress(JobReport):
+    type: Literal["progress"] = "progress"
+    phase: Phase
+    samples: Count = 0
+
+
+class Reply(JobReport):
+    type: Literal["reply"] = "reply"
+    blob: BlobRef
+    samples: int
+    steps: Count
+    seconds: Annotated[dict[Token, Seconds], Field(max_length=16)] = {}
+    notes: Annotated[list[Line], Field(max_length=8)] = []
+
+
+class Failure(JobReport):
+    type: Literal["failure"] = "failure"
+    cause: Cause
+    summary: Line
+    detail: Annotated[str, Field(max_length=DETAIL_CHARACTERS)] = ""
+
+
+class Want(Message):
+    """Asks for chunks. With none named it is a fence, which an empty `Chunk` answers."""
+
+    type: Literal["want"] = "want"
+    digest: Digest
+    serial: Count
+    chunks: Annotated[list[ChunkIndex], Field(max_length=limits.WINDOW_CHUNKS)]
+    shared: bool = False
+
+
+class Chunk(Message):
+    type: Literal["chunk"] = "chunk"
+    digest: Digest
+    serial: Count = 0
+    """That of the `Want` it answers; 0 in a broadcast, which answers many."""
+    index: ChunkIndex | None = None
+    data: bytes = b""
+
+
+def _by_type(*kinds: type[Message]) -> dict[str, type[Message]]:
+    return {kind.model_fields["type"].default: kind for kind in kinds}
+
+
+_LANES = {
+    Lane.SERVER: _by_type(ServerStatus),
+    Lane.PROBE: _by_type(Probe),
+    Lane.MANIFEST: _by_type(Manifest),
+    Lane.BROADCAST: _by_type(Chunk),
+    Lane.STATUS: _by_type(DeviceStatus),
+    Lane.TELEMETRY: _by_type(Telemetry),
+    Lane.TASKS: _by_type(Task, Release, Want),
+    Lane.UPDATES: _by_type(Idle, Progress, Reply, Failure, Want),
+    Lane.DOWNLOAD: _by_type(Chunk),
+    Lane.UPLOAD: _by_type(Chunk),
+}
+_JSON_LANES = {Lane.SERVER, Lane.MANIFEST, Lane.STATUS, Lane.TELEMETRY}
+_BULK_LANES = {Lane.PROBE, Lane.BROADCAST, Lane.DOWNLOAD, Lane.UPLOAD}
+
+
+def encode(message: Message) -> bytes:
+    if message.as_json:
+        return message.model_dump_json(exclude_none=True).encode()
+    packed: bytes = msgpack.packb(message.model_dump(exclude_none=True))
+    return packed
+
+
+def decode(lane: Lane, payload: bytes) -> Message:
+    """The message in `payload`, if it is one that belongs on `lane`."""
+    limit = limits.CONTROL_BYTES + (limits.MAX_CHUNK_BYTES if lane in _BULK_LANES else 0)
+    if len(payload) > limit:
+        raise ProtocolError(f"it has {len(payload):,} bytes and the limit is {limit:,}")
+    fields = _parse(lane, payload)
+    version = fields.get("v")
+    if type(version) is not int:
+        raise ProtocolError("it names no protocol version")
+    if version != limits.VERSION:
+        raise ProtocolError(
+            f"it speaks protocol version {str(version)[:20]} and this fedmq speaks "
+            f"{limits.VERSION}; install the same release on both sides"
+        )
+    name = fields.get("type")
+    if not isinstance(name, str) or name not in _LANES[lane]:
+        raise ProtocolError("its type does not belong on this topic")
+    try:
+        return _LANES[lane][name].model_validate(fields)
+    except ValidationError as error:
+        first = error.errors(include_input=False, include_url=False)[0]
+        where = ".".join(map(str, first["loc"]))[:80]
+        raise ProtocolError(f"{name} field {where!r}: {first['msg']}") from None
+
+
+def _parse(lane: Lane, payload: bytes) -> dict[str, Any]:
+    encoding = "JSON" if lane in _JSON_LANES else "msgpack"
+    try:
+        if encoding == "JSON":
+            fields = json.loads(payload)
+        else:
+            fields = msgpack.unpackb(payload, max_array_len=256, max_map_len=64, max_ext_len=0)
+    except (ValueError, TypeError, RecursionError, msgpack.UnpackException):
+        raise ProtocolError(f"it is not {encoding} within the limits") from None
+    if not isinstance(fields, dict):
+        raise ProtocolError(f"it is not a {encoding} map")
+    return fields
