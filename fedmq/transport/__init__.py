@@ -1,0 +1,1 @@
+"""Moving messages and blobs: the bus, MQTT, transfers and a local broker. No torch."""

@@ -1,0 +1,79 @@
+"""The only way that the server and the agent reach the network."""
+
+import asyncio
+import random
+from abc import ABC, abstractmethod
+from typing import NoReturn, Protocol
+
+from fedmq.concurrency import now
+
+_FIRST_DELAY_SECONDS = 0.1
+LONGEST_DELAY_SECONDS = 4.0
+
+
+class ConnectionLost(Exception):
+    """A connection ended or could not be made. The text says why."""
+
+
+class Listener(Protocol):
+    def will(self) -> tuple[str, bytes]:
+        """The topic and payload of the last will for the next connection."""
+
+    def connected(self) -> None: ...
+
+    def disconnected(self, reason: str) -> None:
+        """Called when a connection ends, and for each attempt that fails."""
+
+    def received(self, topic: str, payload: bytes) -> None: ...
+
+
+class Bus(ABC):
+    """Publish and subscribe, at best effort.
+
+    No call waits and none reports a loss, because a broker's acknowledgement does not mean
+    delivery either. Calls take effect in order. Subscriptions last across reconnections; what is
+    published while there is no connection is dropped.
+    """
+
+    def __init__(self, address: str, jitter: random.Random | None = None) -> None:
+        self.address = address
+        self._filters: dict[str, None] = {}
+        self._jitter = jitter or random.Random()
+
+    async def run(self, listener: Listener) -> NoReturn:
+        """Stay connected. Cancelling sends what is queued and leaves without the will."""
+        delay = _FIRST_DELAY_SECONDS
+        while True:
+            began = now()
+            try:
+                await self._stay_connected(listener)
+            except ConnectionLost as lost:
+                listener.disconnected(str(lost))
+            if now() - began > LONGEST_DELAY_SECONDS:
+                delay = _FIRST_DELAY_SECONDS
+            await asyncio.sleep(delay * self._jitter.uniform(0.5, 1))
+            delay = min(2 * delay, LONGEST_DELAY_SECONDS)
+
+    def subscribe(self, *filters: str) -> None:
+        if filters:
+            self._filters.update(dict.fromkeys(filters))
+            self._subscribe(filters)
+
+    def unsubscribe(self, *filters: str) -> None:
+        if filters:
+            for name in filters:
+                self._filters.pop(name, None)
+            self._unsubscribe(filters)
+
+    @abstractmethod
+    def publish(self, topic: str, payload: bytes, *, retain: bool = False) -> None: ...
+
+    @abstractmethod
+    async def _stay_connected(self, listener: Listener) -> NoReturn:
+        """Connect, subscribe to `_filters`, and deliver messages until `ConnectionLost`."""
+
+    @abstractmethod
+    def _subscribe(self, filters: tuple[str, ...]) -> None: ...
+
+    @abstractmethod
+    def _unsubscribe(self, filters: tuple[str, ...]) -> None: ...

@@ -1,0 +1,153 @@
+"""Both ends of a chunked transfer. `fedmq.protocol.chunks` explains how loss is found."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from fedmq.blobs import Blob
+from fedmq.concurrency import now, wait_for
+from fedmq.protocol.chunks import Ledger, Window, chunk_count
+from fedmq.protocol.limits import WINDOW_CHUNKS
+from fedmq.protocol.messages import BlobRef, Chunk, Want
+from fedmq.transport.assembly import Assembly
+from fedmq.transport.endpoint import Endpoint
+
+_FIRST_FENCE_SECONDS = 0.5
+_LONGEST_FENCE_SECONDS = 2.0
+# After this many losses, a broadcast is given up for the device's own topic, which also works
+# on a broker that retains nothing.
+_BROADCAST_LOSSES = 2
+
+
+class WrongHash(Exception):
+    """What arrived is not what was announced."""
+
+
+def answer(want: Want, blob: Blob, chunk_bytes: int) -> Iterator[Chunk]:
+    """The sender's whole part: the chunks that `want` names, or the answer to a fence."""
+    if not want.chunks:
+        yield Chunk(digest=blob.digest, serial=want.serial)
+    for index in want.chunks:
+        if index < chunk_count(blob.size, chunk_bytes):
+            data = blob.read(index * chunk_bytes, chunk_bytes)
+            yield Chunk(digest=blob.digest, serial=want.serial, index=index, data=data)
+
+
+class Receiver:
+    """Fetches blobs from one peer, one at a time."""
+
+    def __init__(
+        self, endpoint: Endpoint[Any], topic: str, share: Callable[[], int] = lambda: WINDOW_CHUNKS
+    ) -> None:
+        """Requests go to `topic`. `share` caps the window, where receivers share a queue."""
+        self.bytes_received = 0
+        self._endpoint = endpoint
+        self._topic = topic
+        self._share = share
+        self._window = Window()
+        self._pull: _Pull | None = None
+
+    async def fetch(self, ref: BlobRef, chunk_bytes: int, path: Path | None) -> Blob:
+        """Fetch into memory, or into `path`, continuing what an earlier try left there."""
+        if ref.data is not None:
+            self.bytes_received += ref.size
+            if (inline := Blob(ref.digest, ref.size, ref.data)).intact():
+                return inline
+            raise WrongHash
+        for _ in range(2):  # The first try may have built on pieces that a power cut damaged.
+            with closing(Assembly(ref, chunk_bytes, path)) as assembly:
+                pull = self._pull = _Pull(self, ref, assembly)
+                try:
+                    await pull.run()
+                finally:
+                    pull.stop_listening()
+                    if self._pull is pull:
+                        self._pull = None
+                if blob := assembly.finish():
+                    return blob
+        raise WrongHash
+
+    def deliver(self, chunk: Chunk) -> bool:
+        """Take a chunk from the peer. Returns whether it was one that was missing."""
+        if self._pull is None or chunk.digest != self._pull.ref.digest:
+            return False
+        self.bytes_received += len(chunk.data)
+        return self._pull.deliver(chunk)
+
+
+class _Pull:
+    def __init__(self, receiver: Receiver, ref: BlobRef, assembly: Assembly) -> None:
+        self.ref = ref
+        self._receiver = receiver
+        self._endpoint = receiver._endpoint
+        self._window = receiver._window
+        self._assembly = assembly
+        self._ledger = Ledger(assembly.count, assembly.have)
+        self._stirred = asyncio.Event()
+        self._losses = 0
+        self._listening: set[int] = set()
+        self._write_error: OSError | None = None
+
+    async def run(self) -> None:
+        patience = _FIRST_FENCE_SECONDS
+        while True:
+            while self._assembly.hash_more():
+                await asyncio.sleep(0)
+            if self._write_error:
+                raise self._write_error
+            if self._ledger.complete:
+                return
+            size = min(self._window.size, self._receiver._share())
+            room = size - self._ledger.in_flight
+            if self._ledger.can_ask and 2 * room >= size:  # Half a window a request, at least.
+                self._ask(room)
+            self._stirred.clear()
+            if await wait_for(self._stirred, patience):
+                patience = _FIRST_FENCE_SECONDS
+            else:
+                self._ask(0)
+                patience = min(2 * patience, _LONGEST_FENCE_SECONDS)
+
+    def _ask(self, most: int) -> None:
+        chunks = self._ledger.ask(most, now())
+        shared = self.ref.shared and bool(chunks) and self._losses < _BROADCAST_LOSSES
+        if shared:
+            # Subscribing brings the chunks that are retained; the request has the server
+            # publish those that no device has asked for yet.
+            arrived = {index for index in self._listening if not self._ledger.lacks(index)}
+            self._endpoint.bus.unsubscribe(*self._topics(arrived))
+            self._endpoint.bus.subscribe(*self._topics(set(chunks)))
+            self._listening = self._listening - arrived | set(chunks)
+        want = Want(
+            digest=self.ref.digest, serial=self._ledger.serial, chunks=chunks, shared=shared
+        )
+        self._endpoint.send(self._receiver._topic, want)
+
+    def _topics(self, chunks: set[int]) -> list[str]:
+        return [self._endpoint.topics.broadcast(self.ref.digest, index) for index in sorted(chunks)]
+
+    def stop_listening(self) -> None:
+        self._endpoint.bus.unsubscribe(*self._topics(self._listening))
+
+    def deliver(self, chunk: Chunk) -> bool:
+        index, useful = chunk.index, False
+        if (
+            index is not None
+            and self._ledger.lacks(index)
+            and len(chunk.data) == self._assembly.length_of(index)
+        ):
+            useful = True
+            try:
+                self._assembly.add(index, chunk.data)
+            except OSError as error:
+                self._write_error = error
+            if (seconds := self._ledger.arrived(index, now())) is not None:
+                self._window.delivered(seconds)
+        if lost := self._ledger.answered(chunk.serial):
+            self._losses += 1
+            self._window.lost()
+        if useful or lost:
+            self._stirred.set()
+        return useful
