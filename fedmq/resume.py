@@ -1,0 +1,45 @@
+"""Which settings a resumed run has, and which it may change."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fedmq import config
+from fedmq.errors import InputError
+from fedmq.settings import Settings
+
+RUNS = Path("runs")
+
+_WHERE_THINGS_ARE = ("broker", "prefix", "devices", "data_dir", "out", "resume")
+_FREE_SECTIONS = ("fleet.", "machine.")
+
+
+def saved_layer(out: Path | None) -> config.Layer:
+    """The settings of the run in `out`, or of the latest under `runs/`."""
+    if out is None:
+        found = sorted(RUNS.glob(f"*/{config.FILE_NAME}"), key=lambda path: path.stat().st_mtime)
+        if not found:
+            raise InputError(f"There is no run under {RUNS}/ to resume; name one with --out.")
+        out = found[-1].parent
+    if not (out / config.FILE_NAME).is_file():
+        raise InputError(f"{out} holds no run to resume; correct --out, or leave out --resume.")
+    return {**config.read_file(out / config.FILE_NAME), "out": out}
+
+
+def check_unchanged(saved: Settings, given: Settings) -> None:
+    before, after = _values(saved), _values(given)
+    for name in {**before, **after}:
+        old, new = before.get(name), after.get(name)
+        if old == new or name in _WHERE_THINGS_ARE or name.startswith(_FREE_SECTIONS):
+            continue
+        if name in ("rounds", "max_minutes") and old and new and new > old:
+            continue
+        old, new = ("not set" if value is None else value for value in (old, new))
+        raise InputError(
+            f"The run cannot be resumed with {config.spelling(name)} changed from {old} to {new}; "
+            "leave that out, or start a new run."
+        )
+
+
+def _values(settings: Settings) -> Mapping[str, Any]:
+    return config.to_layer({**settings.model_dump(), "rounds": settings.round_limit})

@@ -1,0 +1,131 @@
+"""Every setting, with its default and its limits."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+
+from fedmq.errors import InputError
+from fedmq.protocol import limits
+from fedmq.protocol.topics import DEFAULT_PREFIX, check_prefix
+from fedmq.transport.address import Address
+
+DEFAULT_ROUNDS = 10
+
+
+def _not_a_switch(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("must be a number")
+    return value
+
+
+Whole = Annotated[int, BeforeValidator(_not_a_switch)]
+Number = Annotated[float, BeforeValidator(_not_a_switch)]
+Processor = Literal["auto", "cpu", "cuda"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class AlgorithmChoice(Section):
+    """A name, and settings that the named algorithm checks."""
+
+    model_config = ConfigDict(extra="allow")
+    name: str = "fedavg"
+
+
+class TrainingSettings(Section):
+    optimizer: Literal["adam", "sgd"] = "adam"
+    decay: Number = Field(default=0.995, gt=0, le=1)
+    momentum: Number = Field(default=0, ge=0, lt=1)
+    weight_decay: Number = Field(default=0, ge=0)
+    epoch_accuracy: bool = False
+
+    @model_validator(mode="after")
+    def _momentum_is_for_sgd(self) -> Self:
+        if self.momentum and self.optimizer != "sgd":
+            raise InputError("training.momentum needs training.optimizer=sgd.")
+        return self
+
+
+class FleetSettings(Section):
+    device_timeout: Number = Field(default=20, ge=1)
+    quorum: Number = Field(default=0.5, ge=0, le=1)
+    # Fits the 128 KB limit of some brokers, and crosses a 1 Mbit/s link in a second.
+    chunk_bytes: Whole = Field(
+        default=120 * 1024, ge=limits.MIN_CHUNK_BYTES, le=limits.MAX_CHUNK_BYTES
+    )
+    uploads: Whole = Field(default=64, ge=1)
+
+
+class MachineSettings(Section):
+    processor: Processor = "auto"
+    workers: Whole | None = Field(default=None, ge=1)
+    broker_program: Literal["auto", "mosquitto", "embedded"] = "auto"
+
+
+class Method(Section):
+    """The settings that decide what is learned. Devices get these with each job."""
+
+    algorithm: AlgorithmChoice = AlgorithmChoice()
+    model: str = "pi-cnn"
+    dataset: str = "fashion-mini"
+    clients: Whole = Field(default=10, ge=1, le=1_000_000)
+    per_round: Whole | None = Field(default=None, ge=1)
+    epochs: Whole = Field(default=1, ge=1)
+    batch_size: Whole = Field(default=16, ge=1)
+    lr: Number = Field(default=5e-4, gt=0)
+    alpha: Number | None = Field(default=None, gt=0)
+    noisy_clients: Whole = Field(default=0, ge=0)
+    seed: Whole = Field(default=0, ge=0, lt=2**63)
+    training: TrainingSettings = TrainingSettings()
+
+    @model_validator(mode="after")
+    def _enough_clients(self) -> Self:
+        for name in ("per_round", "noisy_clients"):
+            if (count := getattr(self, name) or 0) > self.clients:
+                flag = f"--{name.replace('_', '-')}"
+                raise InputError(
+                    f"{flag} is {count}, but there are only {self.clients} clients; "
+                    "lower it or raise --clients."
+                )
+        return self
+
+
+class Settings(Method):
+    devices: Whole = Field(default=1, ge=1)
+    rounds: Whole | None = Field(default=None, ge=1)
+    max_minutes: Number | None = Field(default=None, gt=0)
+    target_accuracy: Number | None = Field(default=None, gt=0, le=1)
+    pin_clients: bool = False
+    data_dir: Path | None = None
+    broker: str | None = Field(default=None, repr=False)
+    prefix: str = DEFAULT_PREFIX
+    out: Path | None = None
+    resume: bool = False
+    fleet: FleetSettings = FleetSettings()
+    machine: MachineSettings = MachineSettings()
+
+    @field_validator("prefix")
+    @classmethod
+    def _usable_prefix(cls, prefix: str) -> str:
+        return check_prefix(prefix)
+
+    @field_validator("broker")
+    @classmethod
+    def _usable_broker(cls, broker: str | None) -> str | None:
+        if broker is not None:
+            Address.parse(broker)
+        return broker
+
+    @property
+    def method(self) -> Method:
+        return Method(**{name: getattr(self, name) for name in Method.model_fields})
+
+    @property
+    def round_limit(self) -> int | None:
+        """A run with another stopping rule has no limit on rounds unless it is given one."""
+        if self.rounds or self.max_minutes or self.target_accuracy:
+            return self.rounds
+        return DEFAULT_ROUNDS
