@@ -1,7 +1,11 @@
 """Set up torch for this machine, and choose where to compute."""
 
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Literal
 
+import numpy as np
 import torch
 
 from fedmq.errors import InputError
@@ -17,6 +21,25 @@ def configure(threads: int | None) -> None:
     keep_freed_memory()
     if threads is not None:
         torch.set_num_threads(threads)
+
+
+@contextmanager
+def limited_threads(threads: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def seed_everything(seed: int, processor: torch.device) -> None:
+    # `torch.manual_seed` would spend a millisecond on each kind of accelerator that is absent.
+    torch.default_generator.manual_seed(seed)
+    if processor.type == "cuda":
+        torch.cuda.manual_seed_all(seed)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
 
 
 def keep_freed_memory() -> None:

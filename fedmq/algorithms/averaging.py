@@ -1,0 +1,105 @@
+"""Weighted means of payloads, one payload in memory at a time."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fedmq.algorithms.interface import Reply
+from fedmq.learning.payloads import Payload
+from fedmq.protocol.codec import map_leaves
+
+# Small enough that torch keeps to one thread, whose result is then the same on any machine
+# of the kind, and that a widened copy stays in the cache.
+_BLOCK = 32768
+
+
+def average(replies: Iterable[Reply]) -> Payload:
+    """The mean of the replies' payloads, weighted by their samples."""
+    mean = Mean()
+    for reply in replies:
+        mean.add(reply.load(), reply.samples)
+    return mean.result()
+
+
+class Mean:
+    """A running weighted mean of payloads that have the same structure.
+
+    Sums are kept in double precision and each result has its input's type. Integers, such as
+    BatchNorm's counter, are rounded; text and None are taken from the first payload.
+    """
+
+    def __init__(self) -> None:
+        self._sums: Any = None
+        self._weight = 0.0
+
+    def add(self, payload: Payload, weight: float = 1) -> None:
+        if self._sums is None:
+            self._sums = map_leaves(_start, payload)
+        for total, leaf in _pairs(self._sums, payload):
+            total.add(leaf, weight)
+        self._weight += weight
+
+    def result(self) -> Payload:
+        if self._weight <= 0:
+            raise ValueError("there is nothing to average")
+        result: Payload = map_leaves(
+            lambda leaf: leaf.mean(self._weight) if isinstance(leaf, _Sum) else leaf, self._sums
+        )
+        return result
+
+
+def _start(leaf: Any) -> Any:
+    return _Sum(leaf) if isinstance(leaf, Tensor | int | float) else leaf
+
+
+def _pairs(sums: Any, payload: Any) -> Iterator[tuple["_Sum", Any]]:
+    if isinstance(sums, _Sum):
+        yield sums, payload
+    elif isinstance(sums, Mapping | list):
+        for key in sums if isinstance(sums, Mapping) else range(len(sums)):
+            yield from _pairs(sums[key], payload[key])
+
+
+def _as_tensor(leaf: Tensor | float) -> Tensor:
+    if isinstance(leaf, Tensor):
+        return leaf.detach().cpu()
+    return torch.tensor(leaf, dtype=torch.float64 if isinstance(leaf, float) else None)
+
+
+def _blocks(values: Tensor) -> tuple[Tensor, ...]:
+    return torch.split(values, _BLOCK)
+
+
+class _Sum:
+    def __init__(self, first: Tensor | float) -> None:
+        tensor = _as_tensor(first)
+        self._is_number = not isinstance(first, Tensor)
+        self._shape, self._dtype = tensor.shape, tensor.dtype
+        wide = torch.complex128 if tensor.is_complex() else torch.float64
+        self._total = torch.zeros(tensor.numel(), dtype=wide)
+        # Integers are summed as differences from the first, so a large constant stays exact.
+        whole = not (tensor.is_floating_point() or tensor.is_complex())
+        self._origin = tensor.flatten().to(torch.int64, copy=True) if whole else None
+
+    def add(self, leaf: Tensor | float, weight: float) -> None:
+        tensor = _as_tensor(leaf)
+        if tensor.shape != self._shape:
+            raise ValueError(
+                f"cannot average shapes {tuple(self._shape)} and {tuple(tensor.shape)}"
+            )
+        values = (
+            tensor.flatten() if self._origin is None else tensor.flatten().long() - self._origin
+        )
+        for total, block in zip(_blocks(self._total), _blocks(values), strict=True):
+            total.add_(block.to(total.dtype), alpha=weight)
+
+    def mean(self, weight: float) -> Tensor | float:
+        if self._origin is None:
+            mean = torch.empty(len(self._total), dtype=self._dtype)
+            for block, total in zip(_blocks(mean), _blocks(self._total), strict=True):
+                block.copy_(total / weight)
+        else:
+            mean = (self._origin + (self._total / weight).round().long()).to(self._dtype)
+        return mean.item() if self._is_number else mean.view(self._shape)

@@ -1,0 +1,107 @@
+"""What an algorithm is, and what the runtime gives it.
+
+The runtime repeats `step`, checkpoints the state that it returns, and evaluates. A step may run
+again from the same state, after a crash or a round without a quorum, so all that an algorithm
+remembers belongs in that state.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Protocol, TypeVar
+
+from pydantic import BaseModel, ConfigDict
+
+from fedmq.algorithms.device import Device
+from fedmq.learning.payloads import Payload, Weights
+from fedmq.learning.task import Task
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Offer:
+    """What a client is sent. Its `train` gets the keys of `shared` and `personal` together."""
+
+    shared: Payload = field(default_factory=dict)
+    """The same for many clients, so the server publishes it once."""
+    personal: Payload = field(default_factory=dict)
+    expect: Payload | None = None
+    """A reply is rejected unless it has the names, shapes and types of this example."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    """A client's checked answer. The payload waits on disk, so many replies cost no memory."""
+
+    client: int
+    device: str
+    round: int
+    """The round in which the job was offered."""
+    samples: int
+    steps: int
+    load: Callable[[], Payload] = field(repr=False)
+    """Reads the payload. Call it inside `Fleet.compute`, in the step that got the reply."""
+
+
+@dataclass(frozen=True)
+class Missing:
+    """A job that ended without a reply."""
+
+    client: int
+    reason: str
+
+
+class Fleet(Protocol):
+    """The server's view of the clients during a step."""
+
+    @property
+    def round(self) -> int:
+        """From 1."""
+
+    @property
+    def clients(self) -> int: ...
+
+    def sample(self) -> list[int]:
+        """This round's `--per-round` clients, in order."""
+
+    async def gather(self, offers: Mapping[int, Offer]) -> list[Reply]:
+        """Offer each client its job, and return the replies in client order.
+
+        There is at least a quorum of them: with fewer, the runtime starts the step again.
+        """
+
+    async def submit(self, client: int, offer: Offer) -> None:
+        """Start a job whose end `next` returns, in this step or a later one."""
+
+    async def next(self) -> Reply | Missing:
+        """The end of whichever submitted job ends first."""
+
+    async def compute(self, function: Callable[..., T], /, *arguments: Any) -> T:
+        """Call `function` off the event loop. All tensor work on the server goes here."""
+
+
+class Algorithm(BaseModel, ABC):
+    """Both sides of one algorithm. Its fields are its settings, under `algorithm.`."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    needs_data: ClassVar[bool] = True
+    fixed_settings: ClassVar[Mapping[str, Any]] = {}
+    """Settings of the run that the algorithm dictates."""
+
+    def init(self, task: Task) -> Payload:
+        """On the server: the state before round 1."""
+        return {"weights": task.weights(task.model())}
+
+    @abstractmethod
+    async def step(self, state: Payload, fleet: Fleet) -> Payload:
+        """On the server: one round. Returns the next state."""
+
+    def export(self, state: Payload) -> Mapping[str, Weights]:
+        """On the server: the models to evaluate and save, by name."""
+        return {"model": state["weights"]}
+
+    @abstractmethod
+    async def train(self, payload: Payload, device: Device) -> Payload:
+        """On a device: one client's job. Returns the reply's payload."""

@@ -1,0 +1,53 @@
+"""Payloads with torch tensors, to and from their encoding."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedmq.blobs import Blob
+from fedmq.protocol import codec
+
+Payload = Mapping[str, Any]
+"""Nested mappings and lists of tensors, numbers and text."""
+
+Weights = Mapping[str, Tensor]
+
+
+def encode(payload: Payload) -> list[codec.Buffer]:
+    """The encoding, in pieces that share the tensors' memory."""
+    return codec.encode(codec.map_leaves(to_array, payload))
+
+
+def decode(data: bytearray | memoryview) -> Any:
+    """The payload in `data`. Its tensors share that memory."""
+    return codec.map_leaves(_to_tensor, codec.decode(data))
+
+
+def load(blob: Blob) -> Any:
+    return decode(blob.load())
+
+
+def to_array(leaf: Any) -> Any:
+    if isinstance(leaf, np.generic):
+        return leaf.item()
+    if isinstance(leaf, np.ndarray):
+        leaf = torch.from_numpy(np.require(leaf, requirements=["C", "W"]))
+    if not isinstance(leaf, Tensor):
+        return leaf
+    tensor = leaf.detach().to_dense().cpu().resolve_conj().contiguous()
+    # A tensor of one element or none counts as contiguous at any stride; a view of bytes needs 1.
+    flat = tensor.as_strided((tensor.numel(),), (1,))
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    return codec.Array(dtype, tuple(tensor.shape), flat.view(torch.uint8).numpy().data)
+
+
+def _to_tensor(leaf: Any) -> Any:
+    if not isinstance(leaf, codec.Array):
+        return leaf
+    dtype = getattr(torch, leaf.dtype)
+    if not len(leaf.data):
+        return torch.empty(leaf.shape, dtype=dtype)
+    return torch.frombuffer(leaf.data, dtype=dtype).view(leaf.shape)
