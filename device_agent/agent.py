@@ -1,0 +1,207 @@
+"""The agent: follows whichever server is live, and carries out its latest order."""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import Callable
+from typing import NoReturn
+
+from device_agent.assignment import Assignment, Resources, digests_of
+from fedmq.concurrency import now, race, wait_for
+from fedmq.protocol.messages import (
+    Chunk,
+    DeviceStatus,
+    Idle,
+    Message,
+    Release,
+    ServerStatus,
+    Task,
+    Telemetry,
+    Want,
+)
+from fedmq.protocol.timing import REPORTS_PER_TIMEOUT, SERVER_BEAT_SECONDS
+from fedmq.protocol.topics import TO_DEVICE, Lane, Route, Topics
+from fedmq.transport.bus import Bus
+from fedmq.transport.endpoint import Endpoint
+from fedmq.transport.transfer import Receiver, answer
+
+log = logging.getLogger(__name__)
+
+_TELEMETRY_SECONDS = 10
+_SERVER_GONE_SECONDS = 12 * SERVER_BEAT_SECONDS
+
+
+class Agent:
+    def __init__(
+        self,
+        name: str,
+        bus: Bus,
+        topics: Topics,
+        resources: Resources,
+        sensors: Callable[[], Telemetry] | None = None,
+    ) -> None:
+        self.name = name
+        self._topics = topics
+        self._resources = resources
+        self._sensors = sensors
+        status = DeviceStatus(boot=secrets.token_hex(6))
+        self._endpoint = Endpoint(
+            bus, topics, self._topic(Lane.STATUS), status, f"agent named {name}"
+        )
+        self._receiver = Receiver(self._endpoint, self._topic(Lane.UPDATES))
+        self._server: ServerStatus | None = None
+        self._server_heard = 0.0
+        self._turn = -1
+        self._welcomed = False
+        self._job: Assignment | None = None
+        self._running: asyncio.Task[None] | None = None
+        self._job_began = asyncio.Event()
+        self._saved = resources.store.load_answer()
+
+    async def run(self) -> None:
+        """Serve one run after another, until cancelled."""
+        self._endpoint.bus.subscribe(self._topics.server, *map(self._topic, TO_DEVICE))
+        await self._endpoint.run(self, self._live())
+
+    async def _live(self) -> None:
+        await self._endpoint.claim()
+        log.info("Agent %s is online at %s.", self.name, self._endpoint.bus.address)
+        self._announce()
+        await race(self._repeat_reports(), self._send_telemetry())
+
+    def connected(self) -> None:
+        self._announce()
+
+    def received(self, route: Route, message: Message) -> None:
+        match message:
+            case ServerStatus():
+                self._follow(message)
+            case Task() | Release():
+                self._obey(message)
+            case Chunk():
+                self._receiver.deliver(message)
+            case Want():
+                self._upload(message)
+
+    def _topic(self, lane: Lane) -> str:
+        return self._topics.device(self.name, lane)
+
+    def _announce(self) -> None:
+        """Say that we are here, and go on saying it until the server shows that it has heard."""
+        self._welcomed = False
+        if self._endpoint.status.live:
+            holding = self._job.task.job if self._job else self._saved and self._saved[1].job
+            server = self._server.boot if self._server and self._server.live else None
+            self._endpoint.announce(server=server, holding=holding)
+
+    def _follow(self, status: ServerStatus) -> None:
+        known = self._server
+        if known and status.boot == known.boot:
+            if status.precedes(known):
+                return
+        elif status.live:
+            log.info("Following the server on %s, for run %s.", status.host, status.run)
+            self._turn, self._welcomed = -1, False
+            self._meet(status.run, known)
+        else:
+            return
+        self._server, self._server_heard = status, now()
+        if status.live:
+            if not self._welcomed:
+                self._announce()
+            return
+        self._welcomed = False
+        if status.state == "ended":
+            log.info("Run %s has ended; waiting for the next.", status.run)
+            self._forget_run()
+            self._resources.workers.rest()
+        elif self._job and not self._job.worth_keeping:
+            self._drop_job()
+
+    def _meet(self, run: str, known: ServerStatus | None) -> None:
+        earlier = known.run if known else self._saved[0] if self._saved else run
+        if earlier != run:
+            self._forget_run()
+        elif self._job and not self._job.worth_keeping:
+            self._drop_job()
+
+    def _forget_run(self) -> None:
+        self._drop_job()
+        self._saved = None
+        self._resources.store.keep_only(())
+        self._resources.no_copy.clear()
+
+    def _obey(self, order: Task | Release) -> None:
+        server = self._server
+        if not (server and server.live and order.server == server.boot):
+            return
+        if order.boot != self._endpoint.status.boot:
+            self._announce()
+            return
+        if order.turn < self._turn:
+            return
+        first, self._turn = self._turn < 0, order.turn
+        self._welcomed, self._server_heard = True, now()
+        if first:
+            self._report_telemetry()
+        if isinstance(order, Task):
+            self._take(order)
+            self._report()
+            return
+        if order.turn > 0:
+            self._drop_job()
+        idle = Idle(server=order.server, boot=order.boot, turn=order.turn, clock=now())
+        self._endpoint.send(self._topic(Lane.UPDATES), idle)
+
+    def _take(self, task: Task) -> None:
+        job = self._job
+        if job and job.task.job == task.job and (job.task.turn == task.turn or not job.failure):
+            job.task = task
+        else:
+            self._drop_job()
+            job = self._job = Assignment(task, self._resources, self._receiver, self._report)
+            saved, self._saved = self._saved, None
+            if saved and saved[1].job == task.job:
+                job.adopt(*saved[1:])
+            else:
+                self._resources.store.keep_only(digests_of(task))
+                self._running = self._endpoint.background.start(job.run())
+        self._job_began.set()
+
+    def _drop_job(self) -> None:
+        if self._running:
+            self._running.cancel()
+        self._job = self._running = None
+
+    def _upload(self, want: Want) -> None:
+        if (job := self._job) and job.answer and job.answer[1].digest == want.digest:
+            for chunk in answer(want, job.answer[1], job.task.chunk_bytes):
+                self._endpoint.send(self._topic(Lane.UPLOAD), chunk)
+
+    def _report(self) -> bool:
+        """Tell the server how the job stands. False if no server is waiting to hear."""
+        job, server = self._job, self._server
+        if not (job and server and server.live and job.task.server == server.boot):
+            return False
+        if now() - self._server_heard > max(_SERVER_GONE_SECONDS, job.task.timeout):
+            return False
+        self._endpoint.send(self._topic(Lane.UPDATES), job.report())
+        return True
+
+    async def _repeat_reports(self) -> NoReturn:
+        while True:
+            await self._job_began.wait()
+            self._job_began.clear()
+            while self._job:
+                interval = self._job.task.timeout / REPORTS_PER_TIMEOUT
+                if await wait_for(self._job_began, interval) or not self._report():
+                    break
+
+    async def _send_telemetry(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(_TELEMETRY_SECONDS)
+            self._report_telemetry()
+
+    def _report_telemetry(self) -> None:
+        if self._sensors:
+            self._endpoint.send(self._topic(Lane.TELEMETRY), self._sensors())

@@ -1,0 +1,47 @@
+"""Wires one agent to a real broker, its state folder and its worker process."""
+
+import os
+from pathlib import Path
+
+from device_agent.agent import Agent
+from device_agent.assignment import Resources
+from device_agent.pool import WorkerPool
+from device_agent.store import Store
+from device_agent.telemetry import Sensors
+from fedmq.executors import ThreadExecutor
+from fedmq.files import own_folder
+from fedmq.protocol.topics import Topics, check_device_name, check_prefix
+from fedmq.transport.address import Address
+from fedmq.transport.mqtt import MqttBus
+
+
+def default_state_dir(name: str) -> Path:
+    base = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state"
+    return Path(base, "fedmq", name)
+
+
+async def serve(
+    name: str,
+    *,
+    broker: str | None,
+    prefix: str,
+    data_dir: Path | None,
+    state_dir: Path | None,
+    threads: int | None,
+    processor: str,
+) -> None:
+    check_device_name(name)
+    topics = Topics(check_prefix(prefix))
+    address = Address.parse(broker) if broker else Address()
+    folder = (state_dir or default_state_dir(name)).absolute()
+    in_use = (
+        f"Another agent is already running with the state folder {folder}; "
+        "give this one its own --id and --state-dir."
+    )
+    with own_folder(folder, in_use):
+        async with (
+            ThreadExecutor() as disk,
+            WorkerPool(1, threads=threads, processor=processor) as pool,
+        ):
+            resources = Resources(Store(folder), pool, disk, data_dir and data_dir.absolute())
+            await Agent(name, MqttBus(address), topics, resources, Sensors(lambda: pool.rss)).run()

@@ -1,0 +1,45 @@
+"""What an agent and its worker say to each other: msgpack maps, each after its length."""
+
+import struct
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgpack
+
+from fedmq.blobs import Blob
+from fedmq.executors import Done, Work
+
+LENGTH = struct.Struct("<Q")
+
+Frame = dict[str, Any]
+
+
+def pack(kind: str, fields: Mapping[str, Any] | None = None) -> bytes:
+    body = msgpack.packb([kind, fields or {}], default=_plain, unicode_errors="surrogateescape")
+    packed: bytes = LENGTH.pack(len(body)) + body
+    return packed
+
+
+def unpack(body: bytes) -> tuple[str, Frame]:
+    kind, fields = msgpack.unpackb(body, unicode_errors="surrogateescape")
+    return kind, fields
+
+
+def to_work(fields: Frame) -> Work:
+    inputs = {name: _to_blob(blob) for name, blob in fields["inputs"].items()}
+    folders = {name: fields[name] and Path(fields[name]) for name in ("data_dir", "output_dir")}
+    return Work(**{**fields, **folders, "inputs": inputs})
+
+
+def to_done(fields: Frame) -> Done:
+    return Done(**{**fields, "blob": _to_blob(fields["blob"])})
+
+
+def _plain(value: Blob | Path) -> Any:
+    return [value.digest, value.size, value.source] if isinstance(value, Blob) else str(value)
+
+
+def _to_blob(fields: list[Any]) -> Blob:
+    digest, size, source = fields
+    return Blob(digest, size, Path(source) if isinstance(source, str) else source)

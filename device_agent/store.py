@@ -1,0 +1,119 @@
+"""What a device keeps, and how little of it touches the SD card.
+
+cache/DIGEST       shards and other data that many jobs use, written once
+jobs/DIGEST*       the current job's blobs, whole or in part, if too large for memory
+jobs/answer.json   its answer, if making or sending it again would be dear
+"""
+
+import os
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ValidationError
+
+from fedmq.blobs import MEMORY_BYTES, Blob
+from fedmq.files import write_atomically
+from fedmq.protocol.messages import BlobRef, Reply
+
+CACHE_BYTES = 2 * 1024**3
+_DEAR_SECONDS = 30
+
+
+class _SavedAnswer(BaseModel):
+    format: Literal[1] = 1
+    run: str
+    reply: Reply
+
+
+class Store:
+    def __init__(self, folder: Path, shared_cache: Path | None = None) -> None:
+        """`shared_cache` is a folder of blobs that someone else fills and vouches for."""
+        self.jobs = folder / "jobs"
+        self._cache = folder / "cache"
+        self._answer = self.jobs / "answer.json"
+        self._shared_cache = shared_cache
+        self._held: dict[str, Blob] = {}
+        self._verified: set[str] = set()
+        for made in (self.jobs, self._cache):
+            made.mkdir(parents=True, exist_ok=True)
+
+    def path_for(self, ref: BlobRef) -> Path | None:
+        """Where a download of `ref` goes. None is memory."""
+        if ref.lasting:
+            return self._cache / ref.digest
+        return self.jobs / ref.digest if ref.size > MEMORY_BYTES else None
+
+    def find(self, ref: BlobRef) -> tuple[Blob, bool] | None:
+        """The blob if it is here, and whether its hash is known to be right."""
+        if blob := self._held.get(ref.digest):
+            return blob, True
+        if ref.lasting and self._shared_cache and (self._shared_cache / ref.digest).exists():
+            return Blob(ref.digest, ref.size, self._shared_cache / ref.digest), True
+        if (path := self.path_for(ref)) and path.exists():
+            return Blob(ref.digest, ref.size, path), ref.digest in self._verified
+        return None
+
+    def hold(self, blob: Blob) -> None:
+        """Keep a blob whose hash is right."""
+        if isinstance(blob.source, Path) and blob.source.parent == self._cache:
+            if blob.digest not in self._verified:
+                self._verified.add(blob.digest)
+                os.utime(blob.source)
+        else:
+            self._held[blob.digest] = blob
+
+    def cache(self, blob: Blob) -> Blob:
+        path = self._cache / blob.digest
+        if isinstance(blob.source, Path):
+            blob.source.replace(path)
+        else:
+            write_atomically(path, [blob.source], durable=False)
+        return Blob(blob.digest, blob.size, path)
+
+    def make_room(self, size: int, spared: Collection[str]) -> None:
+        """Drop what has gone unused the longest, until the cache has room for `size` more."""
+        files = sorted(((path.stat(), path) for path in self._cache.iterdir()), key=_age)
+        total = size + sum(stat.st_size for stat, _ in files)
+        for stat, path in files:
+            if total > CACHE_BYTES and _digest(path) not in spared:
+                path.unlink()
+                self._verified.discard(path.name)
+                total -= stat.st_size
+
+    def keep_only(self, digests: Collection[str]) -> None:
+        """Forget the answer, and every job's blob but these."""
+        self._held = {digest: blob for digest, blob in self._held.items() if digest in digests}
+        for path in self.jobs.iterdir():
+            if _digest(path) not in digests:
+                path.unlink(missing_ok=True)
+
+    def save_answer(self, run: str, reply: Reply, blob: Blob) -> None:
+        """Blocks. The answer can be made again, so a full disk is no reason to lose it now."""
+        if isinstance(blob.source, bytes) and reply.seconds.get("train", 0) < _DEAR_SECONDS:
+            return
+        with suppress(OSError):
+            if isinstance(blob.source, bytes):
+                write_atomically(self.jobs / blob.digest, [blob.source], durable=False)
+            saved = _SavedAnswer(
+                run=run, reply=reply.model_copy(update={"blob": blob.ref(inline=False)})
+            )
+            write_atomically(self._answer, [saved.model_dump_json().encode()], durable=False)
+
+    def load_answer(self) -> tuple[str, Reply, Blob] | None:
+        try:
+            saved = _SavedAnswer.model_validate_json(self._answer.read_bytes())
+        except (OSError, ValidationError):
+            return None
+        ref = saved.reply.blob
+        blob = Blob(ref.digest, ref.size, self.jobs / ref.digest)
+        return (saved.run, saved.reply, blob) if blob.intact() else None
+
+
+def _digest(path: Path) -> str:
+    return path.name.partition(".")[0]
+
+
+def _age(entry: tuple[os.stat_result, Path]) -> float:
+    return entry[0].st_mtime
