@@ -1,0 +1,61 @@
+"""The `fedmq` command. Its modules import only click until a command runs."""
+
+from typing import Any
+
+import click
+
+from fedmq import __version__
+from fedmq.cli.agent import agent
+from fedmq.cli.data import data
+from fedmq.cli.terminal import VERBOSE, printable, set_up_logging, verbose_option
+from fedmq.cli.train import run, server
+from fedmq.errors import FedmqError, unknown_name
+
+
+class _Commands(click.Group):
+    """Turns each failure into one sentence and an exit status."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        set_up_logging()
+        try:
+            return super().invoke(ctx)
+        except click.UsageError as error:
+            message, status = error.format_message(), 2
+        except (click.exceptions.Exit, BrokenPipeError):
+            raise
+        except Exception as error:
+            if ctx.meta.get(VERBOSE):
+                import traceback
+
+                traceback.print_exc()
+            message, status = _explain(error), getattr(error, "exit_status", 1)
+            message = "\n".join([message, *getattr(error, "__notes__", [])])
+        click.echo(f"Error: {printable(message)}", err=True)
+        raise click.exceptions.Exit(status)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in self.commands and not ctx.resilient_parsing:
+            raise unknown_name("command", cmd_name, self.commands)
+        return super().get_command(ctx, cmd_name)
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, FedmqError):
+        return str(error)
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}."
+    return f"{type(error).__name__}: {error} (--verbose shows where)"
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="fedmq")
+@verbose_option
+def main() -> None:
+    """Federated learning on real edge devices, over MQTT.
+
+    Try `fedmq run`: it needs no network and no settings.
+    """
+
+
+for command in (run, server, agent, data):
+    main.add_command(verbose_option(command))

@@ -1,0 +1,41 @@
+"""`fedmq agent`."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import click
+
+
+@click.command()
+@click.option("--id", "name", required=True, metavar="NAME", help="This device's name.")
+@click.option(
+    "--broker", envvar="FEDMQ_BROKER", metavar="URL", help="[default: mqtt://localhost:1883]"
+)
+@click.option("--prefix", default="fedmq/default", metavar="TOPIC", help="The fleet's topics.")
+@click.option(
+    "--data-dir",
+    type=click.Path(file_okay=False, path_type=Path),
+    metavar="DIR",
+    help="This device's data. Without a benchmark set, it gets its shards from the server.",
+)
+@click.option(
+    "--state-dir",
+    type=click.Path(file_okay=False, path_type=Path),
+    metavar="DIR",
+    help="[default: ~/.local/state/fedmq/NAME]",
+)
+@click.option("--threads", type=click.IntRange(min=1), metavar="N", help="[default: one a core]")
+@click.option(
+    "--processor",
+    type=click.Choice(["auto", "cpu", "cuda"]),
+    default="auto",
+    help="auto uses CUDA where present.",
+)
+def agent(name: str, **options: Any) -> None:
+    """Serve runs on this device, one after another."""
+    from device_agent.daemon import serve
+    from fedmq.cli.signals import Interrupted, run_until_signal
+
+    with suppress(Interrupted):
+        run_until_signal(serve(name, **options))

@@ -1,0 +1,119 @@
+"""A run's progress: a line for each round, under which a terminal also gets a bar."""
+
+import shlex
+import sys
+from typing import Self
+
+from rich import filesize, progress
+from rich.console import Console
+
+from fedmq.cli.terminal import say
+from fedmq.launch import Launch
+from fedmq.protocol.topics import DEFAULT_PREFIX
+from fedmq.server.observer import Observer, Round
+from fedmq.settings import Settings
+
+
+class Display(Observer):
+    def __init__(self, launch: Launch, *, local: bool) -> None:
+        self._launch = launch
+        self._local = local
+        self._limit = launch.settings.round_limit
+        self._present: int | None = None
+        self._downloads: set[tuple[str, int]] = set()
+        self._on_terminal = sys.stdout.isatty()
+        self._bars = progress.Progress(
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(),
+            progress.TimeElapsedColumn(),
+            console=Console(soft_wrap=True, highlight=False, markup=False, emoji=False),
+            redirect_stderr=sys.stderr.isatty(),
+            refresh_per_second=4,
+            transient=True,
+        )
+        self._bar = self._bars.add_task("Starting", total=None)
+
+    def __enter__(self) -> Self:
+        if self._on_terminal:
+            self._bars.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._on_terminal:
+            self._bars.stop()
+
+    def downloading(self, file: str, done: int, total: int) -> None:
+        self._show(f"Downloading {file}", done, total)
+        if not self._on_terminal and (quarter := (file, 4 * done // total)) not in self._downloads:
+            self._downloads.add(quarter)
+            say(f"Downloading {file}: {done / total:.0%} of {filesize.decimal(total)}")
+
+    def waiting(self, present: int, needed: int) -> None:
+        self._show(f"{present} of {needed} devices present", present, needed)
+        if self._local or present == self._present:
+            return
+        if self._present is None:
+            self._explain_waiting(present, needed)
+        elif not self._on_terminal:
+            say(f"{present} of {needed} devices present.")
+        self._present = present
+
+    def _explain_waiting(self, present: int, needed: int) -> None:
+        address, prefix = self._launch.address, self._launch.settings.prefix
+        command = ["fedmq", "agent", "--id", "NAME", "--broker", str(address)]
+        command += ["--prefix", prefix] if prefix != DEFAULT_PREFIX else []
+        say(
+            f"Waiting for {_count(needed, 'device')} at {address} ({present} present). "
+            f"Start each with:\n{shlex.join(command)}"
+        )
+        if address.loopback:
+            say(
+                "That address is loopback, so other machines cannot connect to it. To open a "
+                "broker to your LAN, put\n"
+                f"listener {address.port}\nallow_anonymous true\nset_tcp_nodelay true"
+            )
+            say(
+                "in a file, run `mosquitto -c FILE` in place of this broker, and give server and "
+                f"agents --broker mqtt://THIS_HOST:{address.port}. Anyone on the LAN can join."
+            )
+
+    def started(self, settings: Settings, devices: int, rounds_done: int) -> None:
+        verb = f"Resuming after round {rounds_done}:" if rounds_done else "Starting"
+        say(
+            f"{verb} {settings.algorithm.name} with {settings.per_round} of "
+            f"{_count(settings.clients, 'client')} a round, on {_count(devices, 'device')}."
+        )
+
+    def jobs_ended(self, round: int, ended: int, offered: int) -> None:
+        part = min(ended / max(offered, 1), 1)
+        text = f"Round {self._numbered(round)}, {ended} of {offered} jobs"
+        if self._limit:
+            self._show(text, round - 1 + part, self._limit)
+        else:
+            self._show(text, part, 1)
+
+    def round_finished(self, record: Round) -> None:
+        parts = [f"Round {self._numbered(record.round)}"]
+        if record.accuracy is not None:
+            parts.append(f"accuracy {record.accuracy:5.1%}")
+        if record.loss is not None:
+            parts.append(f"loss {record.loss:.3f}")
+        parts.append(f"{record.seconds:.2f} s")
+        parts.append(f"down {filesize.decimal(record.bytes_down)}")
+        parts.append(f"up {filesize.decimal(record.bytes_up)}")
+        if record.missing:
+            parts.append(
+                f"{len(record.missing)} of {record.reported + len(record.missing)} missing"
+            )
+        say("  ".join(parts))
+
+    def _numbered(self, number: int) -> str:
+        return f"{number:>{len(str(self._limit))}}/{self._limit}" if self._limit else str(number)
+
+    def _show(self, text: str, done: float, total: float) -> None:
+        # A bar that has once been full stops its clock.
+        self._bars.update(self._bar, description=text, completed=done * 0.9999, total=total)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

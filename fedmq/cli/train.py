@@ -1,0 +1,101 @@
+"""`fedmq run` and `fedmq server`."""
+
+import logging
+import shlex
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from fedmq.cli.terminal import VERBOSE, say
+
+_Command = Callable[..., None]
+
+# Values stay text here: `fedmq.config` checks them, in the same words as those from a file.
+_SETTINGS = [
+    ("--algorithm", "NAME", "fedavg, centralised or echo.  [default: fedavg]"),
+    ("--model", "NAME", "[default: pi-cnn]"),
+    ("--dataset", "NAME", "See `fedmq data`.  [default: fashion-mini]"),
+    ("--data-dir", "DIR", "Where data sets are.  [default: ~/.cache/fedmq/datasets]"),
+    ("--clients", "K", "Shards that the data is split into.  [default: 10]"),
+    ("--per-round", "S", "Clients sampled in a round.  [default: all]"),
+    ("--devices", "N", "Agents to start with.  [default: 4 for run, 1 for server]"),
+    ("--rounds", "L", "[default: 10, or no limit beside another stopping rule]"),
+    ("--epochs", "E", "Local epochs in a round.  [default: 1]"),
+    ("--batch-size", "B", "[default: 16]"),
+    ("--lr", "RATE", "[default: 0.0005]"),
+    ("--alpha", "A", "Skew labels by Dirichlet(A); smaller is more skewed."),
+    ("--iid", None, "Split the data at random.  [default]"),
+    ("--noisy-clients", "N", "Clients whose labels are random.  [default: 0]"),
+    ("--seed", "N", "[default: 0]"),
+    ("--pin-clients", None, "Keep each client on one device, staged before timing starts."),
+    ("--max-minutes", "M", "Stop after this much training."),
+    ("--target-accuracy", "A", "Stop at this accuracy, from 0 to 1."),
+    ("--broker", "URL", "mqtt://HOST:PORT or mqtts://HOST:PORT; also FEDMQ_BROKER."),
+    ("--prefix", "TOPIC", "The fleet's topics.  [default: fedmq/default]"),
+    ("--out", "FOLDER", "The run folder.  [default: runs/DATE-TIME]"),
+    ("--resume", None, "Continue the run in --out, or the latest under runs/."),
+]
+
+
+def _takes_settings(command: _Command) -> _Command:
+    command = click.option(
+        "--set",
+        "assignments",
+        multiple=True,
+        metavar="SECTION.KEY=VALUE",
+        help="Any other setting.",
+    )(command)
+    for flag, metavar, text in reversed(_SETTINGS):
+        envvar = "FEDMQ_BROKER" if flag == "--broker" else None
+        options: dict[str, Any] = {"metavar": metavar} if metavar else {"is_flag": True}
+        command = click.option(flag, default=None, envvar=envvar, help=text, **options)(command)
+    path = click.Path(path_type=Path)
+    return click.argument("file", metavar="[CONFIG.toml]", type=path, required=False)(command)
+
+
+@click.command()
+@_takes_settings
+def run(**given: Any) -> None:
+    """Train on this machine: a broker, a server and agents."""
+    if not click.get_current_context().meta.get(VERBOSE):
+        logging.getLogger("device_agent").setLevel(logging.ERROR)  # The server says it all.
+    _train(local=True, **given)
+
+
+@click.command()
+@_takes_settings
+def server(**given: Any) -> None:
+    """Train on the agents that connect to a broker."""
+    _train(local=False, **given)
+
+
+def _train(local: bool, file: Path | None, assignments: list[str], **flags: Any) -> None:
+    from fedmq import config
+    from fedmq.cli.display import Display
+    from fedmq.cli.signals import Interrupted, run_until_signal
+    from fedmq.launch import Launch
+
+    layer = config.merge(
+        config.read_file(file) if file else {},
+        config.read_assignments(assignments),
+        config.to_layer({name: value for name, value in flags.items() if value is not None}),
+    )
+    launch = Launch(layer, local=local)
+    command = shlex.join(
+        ["fedmq", "run" if local else "server", "--resume", "--out", str(launch.out)]
+    )
+    try:
+        with Display(launch, local=local) as display:
+            summary = run_until_signal(launch.serve(display))
+    except Interrupted:
+        say(f"Stopped. To continue: {command}" if launch.resumable else "Stopped.", err=True)
+        raise click.exceptions.Exit(1) from None
+    except Exception as error:
+        if launch.resumable:
+            error.add_note(f"Then, to continue: {command}")
+        raise
+    accuracy = "" if summary.accuracy is None else f" at {summary.accuracy:.1%} accuracy"
+    rounds = f"{summary.rounds} round{'s' * (summary.rounds != 1)}"
+    say(f"Finished {rounds} in {summary.elapsed_s:.1f} s{accuracy}. The run is in {launch.out}")

@@ -1,0 +1,116 @@
+"""Checkpoints: one encoded payload followed by its SHA-256, in a file for each round."""
+
+import hashlib
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from fedmq.blobs import digest_of
+from fedmq.errors import FedmqError, InputError
+from fedmq.files import write_atomically
+from fedmq.learning import payloads
+from fedmq.learning.payloads import Payload
+from fedmq.server.fleet import FleetState
+from fedmq.server.observer import Round
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+_HASH_BYTES = 32
+
+
+class Progress(BaseModel):
+    """All of a checkpoint but the algorithm's state."""
+
+    run: str
+    data: str
+    """The fingerprint of the clients' data."""
+    record: Round | None = None
+    """The round just finished, before its evaluation. None before round 1."""
+    homes: dict[int, str] = {}
+    fleet: FleetState = FleetState()
+
+    @property
+    def round(self) -> int:
+        return self.record.round if self.record else 0
+
+    @property
+    def elapsed(self) -> float:
+        return self.record.elapsed_s if self.record else 0.0
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    progress: Progress
+    state: Payload
+
+
+class Damaged(FedmqError):
+    pass
+
+
+class Checkpoints:
+    """Every method blocks."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        self._folder.mkdir(exist_ok=True)
+        progress = checkpoint.progress.model_dump()
+        pieces = payloads.encode(
+            {"format": FORMAT, "progress": progress, "state": checkpoint.state}
+        )
+        digest = bytes.fromhex(digest_of(pieces))
+        write_atomically(self._path(checkpoint.progress.round), [*pieces, digest])
+
+    def load(self, number: int) -> Checkpoint:
+        path = self._path(number)
+        try:
+            with path.open("rb") as file:
+                data = memoryview(bytearray(path.stat().st_size))
+                file.readinto(data)
+        except OSError as error:
+            raise Damaged(f"The checkpoint {path} cannot be read: {error.strerror}.") from None
+        body, digest = data[:-_HASH_BYTES], data[-_HASH_BYTES:]
+        if hashlib.sha256(body).digest() != digest:
+            raise Damaged(f"The checkpoint {path} is damaged.")
+        saved = payloads.decode(body)
+        if saved["format"] != FORMAT:
+            raise InputError(f"{path} has format {saved['format']}, which needs a newer fedmq.")
+        return Checkpoint(Progress.model_validate(saved["progress"]), saved["state"])
+
+    def newest_usable(self, evaluated: int) -> Progress | None:
+        """The latest one to go on from, or None if the run had not got as far as its first.
+
+        Each round after `evaluated` still has to be evaluated from its own checkpoint, so none
+        of those may be passed over.
+        """
+        numbers = self._numbers()
+        if not numbers and not evaluated:
+            return None
+        usable = None
+        for number in numbers:
+            if number > max(evaluated, usable.round if usable else 0) + 1:
+                break
+            try:
+                usable = self.load(number).progress
+            except Damaged as damage:
+                log.warning("%s It is passed over.", damage)
+        if usable is None:
+            raise FedmqError(f"There is no whole checkpoint in {self._folder} to resume from.")
+        return usable
+
+    def keep(self, first: int, last: int | None = None) -> None:
+        for number in self._numbers():
+            if number < first or (last is not None and number > last):
+                self._path(number).unlink()
+
+    def _numbers(self) -> list[int]:
+        stems = (path.stem.removeprefix("round-") for path in self._folder.glob("round-*.fmq"))
+        return sorted(int(stem) for stem in stems if stem.isdecimal())
+
+    def _path(self, number: int) -> Path:
+        return self._folder / f"round-{number:06}.fmq"

@@ -1,0 +1,259 @@
+"""Which device takes which job, and what becomes of a job that fails.
+
+Every job that is added ends in exactly one `Answer` or one `Setback`, or is cancelled.
+"""
+
+import asyncio
+import logging
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NoReturn
+
+from fedmq.concurrency import now
+from fedmq.errors import FedmqError
+from fedmq.protocol.messages import DeviceStatus
+from fedmq.protocol.timing import REPORTS_PER_TIMEOUT
+from fedmq.server.jobs import Answer, Job, Setback
+from fedmq.server.remote import RemoteDevice, Services
+
+log = logging.getLogger(__name__)
+
+_TRIES = 3
+# A job whose devices keep vanishing may be what kills them.
+_ABSENCES = 5
+_WORKER_DEATHS = ("crash", "hang")
+_FIRST_REST_SECONDS = 30
+_LONGEST_REST_SECONDS = 600
+
+
+class _Record:
+    """How a device has fared."""
+
+    def __init__(self) -> None:
+        self.failures = 0
+        """In a row."""
+        self.worker_deaths = 0
+        self.rest_until = 0.0
+        self.clients: set[int] = set()
+        """Those it has served, and so has the shards of."""
+
+    def succeeded(self) -> None:
+        self.failures = self.worker_deaths = 0
+        self.rest_until = 0.0
+
+    def failed(self, setback: Setback) -> None:
+        self.failures += 1
+        self.worker_deaths = self.worker_deaths + 1 if setback.cause in _WORKER_DEATHS else 0
+        if self.failures > 1:
+            rest = _FIRST_REST_SECONDS * 2 ** min(self.failures - 2, 10)
+            self.rest_until = now() + min(rest, _LONGEST_REST_SECONDS)
+
+
+class Dispatcher:
+    def __init__(self, services: Services) -> None:
+        self.devices: dict[str, RemoteDevice] = {}
+        self.arrival = asyncio.Event()
+        """Set when a device becomes present; whoever waits for that clears it."""
+        self.jobs: dict[str, Job] = {}
+        """Those that have not ended, queued or on a device."""
+        self._services = services
+        self._records: dict[str, _Record] = defaultdict(_Record)
+        # By home, with None for the jobs that any device may take.
+        self._queues: dict[str | None, dict[str, Job]] = defaultdict(dict)
+        self._orders_due: dict[str, RemoteDevice] = {}
+        self._dispatch_due = False
+        self._last_detail = ""
+
+    @property
+    def present(self) -> list[str]:
+        return [name for name, device in self.devices.items() if device.present]
+
+    @property
+    def queued(self) -> int:
+        return sum(map(len, self._queues.values()))
+
+    def device(self, name: str) -> RemoteDevice:
+        if name not in self.devices:
+            self.devices[name] = RemoteDevice(name, self._services, self._ended)
+        return self.devices[name]
+
+    def add(self, job: Job) -> None:
+        self.jobs[job.spec.id] = self._queues[job.home][job.spec.id] = job
+        self._services.broadcast.needed_by(job.spec)
+        if job.home:
+            self._fail_if_away(self.device(job.home))
+        self._dispatch_soon()
+
+    def cancel(self, jobs: Iterable[Job]) -> None:
+        cancelled = {job for job in jobs if self.jobs.get(job.spec.id) is job}
+        for job in cancelled:
+            self._finish(job, None)
+        for device in self.devices.values() if cancelled else ():
+            if device.job in cancelled:
+                device.release()
+                self._dispatch_soon(device)
+
+    def status(self, name: str, status: DeviceStatus) -> None:
+        known = self.devices.get(name)
+        if known and known.status and status.precedes(known.status):
+            return
+        if status.live and status.server == self._services.endpoint.status.boot:
+            if status.rival:
+                self._services.endpoint.warnings.warn(
+                    f"twin {name}",
+                    f"Two agents are named {name} (a cloned SD card?); the one on {status.host} "
+                    "goes on, and the other needs its own --id.",
+                )
+            device = self.device(name)
+            was_present, returning = device.present, device.status is not None
+            device.announced(status)
+            self._dispatch_soon(device)
+            if not was_present:
+                self._arrived(device, returning)
+        elif known and known.status and status.boot == known.status.boot and not status.live:
+            if known.online:
+                log.warning("%s went offline.", name)
+            known.left(status)
+            self._dispatch_soon()
+
+    def revived(self, device: RemoteDevice) -> None:
+        self._dispatch_soon(device)
+        self._arrived(device, returning=True)
+
+    def _arrived(self, device: RemoteDevice, returning: bool) -> None:
+        self.arrival.set()
+        if returning:
+            log.info("%s is back.", device.name)
+        elif self._services.endpoint.status.state == "running":
+            log.info("%s has joined.", device.name)
+
+    async def supervise(self) -> NoReturn:
+        interval = self._services.settings.device_timeout / REPORTS_PER_TIMEOUT / 2
+        while True:
+            await self._services.uplink.advance(min(interval, 1))
+            for device in list(self.devices.values()):
+                device.check()
+                self._fail_if_away(device)
+            self._dispatch_soon()
+
+    def _fail_if_away(self, device: RemoteDevice) -> None:
+        waiting = self._queues.get(device.name)
+        away = self._services.uplink.clock - device.away_since
+        if waiting and not device.present and away > self._services.settings.device_timeout:
+            why = "not heard from" if device.online else "offline"
+            for job in list(waiting.values()):
+                self._finish(job, Setback(device.name, "absent", why))
+
+    def _dispatch_soon(self, order_for: RemoteDevice | None = None) -> None:
+        """Once for all that happens in this turn of the loop, so that it sees a whole round."""
+        if order_for:
+            self._orders_due[order_for.name] = order_for
+        if not self._dispatch_due:
+            self._dispatch_due = True
+            guard = self._services.endpoint.background.guard
+            asyncio.get_running_loop().call_soon(guard, self._dispatch)
+
+    def _dispatch(self) -> None:
+        self._dispatch_due = False
+        if self.queued:
+            free = [d for d in self.devices.values() if d.present and d.job is None]
+            fit = self._fit() if free and self._queues[None] else set()
+            # Work already done comes first, then shards already sent, then anything.
+            for choose in (self._held_job, self._own_job, self._familiar_job, self._any_job):
+                free = [d for d in free if not self._start(d, choose(d, fit))]
+        due, self._orders_due = self._orders_due, {}
+        for device in due.values():
+            device.send_order()
+
+    def _fit(self) -> set[str]:
+        """The devices to trust with jobs. One that keeps failing rests, while others do not."""
+        records = {name: self._records[name] for name in self.present}
+        if all(record.failures for record in records.values()):
+            return set(records)
+        return {name for name, record in records.items() if record.rest_until <= now()}
+
+    def _held_job(self, device: RemoteDevice, fit: set[str]) -> Job | None:
+        held = (device.status and device.status.holding) or ""
+        job = self._queues[device.name].get(held) or self._queues[None].get(held)
+        return job if job and device.name not in _failed_on(job) else None
+
+    def _own_job(self, device: RemoteDevice, fit: set[str]) -> Job | None:
+        return next(iter(self._queues[device.name].values()), None)
+
+    def _familiar_job(self, device: RemoteDevice, fit: set[str]) -> Job | None:
+        clients = self._records[device.name].clients
+        jobs = self._queues[None].values() if clients else ()
+        familiar = (job for job in jobs if job.spec.shard and job.spec.client in clients)
+        return _first_suitable(familiar, device, fit)
+
+    def _any_job(self, device: RemoteDevice, fit: set[str]) -> Job | None:
+        return _first_suitable(self._queues[None].values(), device, fit)
+
+    def _start(self, device: RemoteDevice, job: Job | None) -> bool:
+        if job:
+            del self._queues[job.home][job.spec.id]
+            if job.spec.shard:
+                self._records[device.name].clients.add(job.spec.client)
+            device.assign(job)
+            self._orders_due[device.name] = device
+        return job is not None
+
+    def _ended(self, device: RemoteDevice, job: Job, outcome: Answer | Setback) -> None:
+        self._dispatch_soon(device)
+        record = self._records[device.name]
+        if isinstance(outcome, Answer):
+            record.succeeded()
+            self._finish(job, outcome)
+            return
+        job.setbacks.append(outcome)
+        if outcome.cause != "absent":
+            record.failed(outcome)
+        again = self._worth_another_try(job)
+        self._tell(job, outcome, again)
+        if again:
+            self._queues[None] = {job.spec.id: job, **self._queues[None]}
+        else:
+            self._finish(job, outcome)
+            self._fail_if_away(device)
+        if record.worker_deaths >= _TRIES and all(
+            self._records[name].worker_deaths >= _TRIES for name in self.present
+        ):
+            error = FedmqError(f"Every device failed, last {outcome}.")
+            self._services.endpoint.background.fail(error)
+
+    def _worth_another_try(self, job: Job) -> bool:
+        if job.home:
+            return False
+        failures = [setback for setback in job.setbacks if setback.cause != "absent"]
+        if len(failures) >= _TRIES or len(job.setbacks) - len(failures) >= _ABSENCES:
+            return False
+        if job.setbacks[-1].cause in ("error", "rejected"):
+            return bool(self._fit() - _failed_on(job))  # The same device would only say it again.
+        return True
+
+    def _tell(self, job: Job, setback: Setback, again: bool) -> None:
+        fate = "is tried again" if again else "is left out"
+        detail = f"\n{setback.detail}" if setback.detail not in ("", self._last_detail) else ""
+        self._last_detail = setback.detail or self._last_detail
+        text = str(setback).rstrip(".")
+        log.warning("%s. Client %d %s.%s", text, job.spec.client, fate, detail.rstrip())
+
+    def _finish(self, job: Job, outcome: Answer | Setback | None) -> None:
+        del self.jobs[job.spec.id]
+        self._queues[job.home].pop(job.spec.id, None)
+        self._services.broadcast.done_with(job.spec)
+        if outcome is None:
+            job.outcome.cancel()
+        elif not job.outcome.done():
+            job.outcome.set_result(outcome)
+
+
+def _failed_on(job: Job) -> set[str]:
+    return {setback.device for setback in job.setbacks if setback.cause != "absent"}
+
+
+def _first_suitable(jobs: Iterable[Job], device: RemoteDevice, fit: set[str]) -> Job | None:
+    """A job goes back to a device that failed it only when all fit ones have."""
+    if device.name not in fit:
+        return None
+    return next((j for j in jobs if device.name not in (bad := _failed_on(j)) or fit <= bad), None)

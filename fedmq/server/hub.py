@@ -1,0 +1,106 @@
+"""The server on the bus: takes its place on a fleet, and routes what arrives."""
+
+import asyncio
+import secrets
+from collections.abc import Awaitable, Callable
+from typing import NoReturn, TypeVar
+
+from fedmq.concurrency import race
+from fedmq.executors import Executor
+from fedmq.protocol.messages import (
+    Chunk,
+    DeviceStatus,
+    Exchange,
+    Manifest,
+    Message,
+    Probe,
+    ServerStatus,
+    Want,
+)
+from fedmq.protocol.timing import SERVER_BEAT_SECONDS
+from fedmq.protocol.topics import FROM_DEVICE, Route, Topics
+from fedmq.server.broadcast import Broadcast
+from fedmq.server.dispatcher import Dispatcher
+from fedmq.server.remote import RemoteDevice, Services
+from fedmq.server.spool import Spool
+from fedmq.server.uplink import Uplink
+from fedmq.settings import Settings
+from fedmq.transport.bus import LONGEST_DELAY_SECONDS, Bus
+from fedmq.transport.endpoint import Endpoint
+
+T = TypeVar("T")
+
+
+class Hub:
+    def __init__(
+        self, bus: Bus, settings: Settings, run: str, spool: Spool, executor: Executor
+    ) -> None:
+        topics = Topics(settings.prefix)
+        status = ServerStatus(boot=secrets.token_hex(6), run=run)
+        self.endpoint = Endpoint(bus, topics, topics.server, status, "server for this fleet")
+        self._uplink = Uplink(self.endpoint)
+        self._broadcast = Broadcast(self.endpoint)
+        self._services = Services(
+            self.endpoint,
+            self._uplink,
+            self._broadcast,
+            spool,
+            executor,
+            settings.fleet,
+            settings.seed,
+            settings.fleet.chunk_bytes,
+        )
+        self.dispatcher = Dispatcher(self._services)
+
+    async def run(self, work: Callable[[], Awaitable[T]]) -> T:
+        """Await `work()` as this fleet's one server."""
+        self.endpoint.bus.subscribe(self.endpoint.topics.probe)
+        return await self.endpoint.run(self, self._serve(work))
+
+    async def _serve(self, work: Callable[[], Awaitable[T]]) -> T:
+        endpoint, topics, services = self.endpoint, self.endpoint.topics, self._services
+        endpoint.quiet = True
+        await self._uplink.connect()
+        services.chunk_bytes = await self._uplink.largest_chunk(services.chunk_bytes)
+        endpoint.quiet = False
+        await endpoint.claim()
+        endpoint.bus.subscribe(topics.manifest("+"), *(topics.device("+", n) for n in FROM_DEVICE))
+        try:
+            return await race(work(), self.dispatcher.supervise(), self._beat())
+        finally:
+            endpoint.background.guard(self._broadcast.close)
+
+    async def _beat(self) -> NoReturn:
+        while True:
+            self.endpoint.announce()
+            await asyncio.sleep(SERVER_BEAT_SECONDS)
+
+    def connected(self) -> None:
+        if self.endpoint.status.live:
+            self._broadcast.reconnected()
+            self.endpoint.announce()
+            for device in self.dispatcher.devices.values():
+                device.allow_for_reconnection(LONGEST_DELAY_SECONDS)
+
+    def received(self, route: Route, message: Message) -> None:
+        match message:
+            case Probe():
+                self._uplink.returned(message)
+            case Manifest():
+                self._broadcast.found(route.subject, message)
+            case DeviceStatus():
+                self.dispatcher.status(route.subject, message)
+            case _ if device := self.dispatcher.devices.get(route.subject):
+                self._from_device(device, message)
+
+    def _from_device(self, device: RemoteDevice, message: Message) -> None:
+        match message:
+            case Chunk():
+                device.delivered(message)
+            case Want():
+                device.wanted(message)
+            case Exchange():
+                was_present = device.present
+                device.reported(message)
+                if device.present and not was_present:
+                    self.dispatcher.revived(device)

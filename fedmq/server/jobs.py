@@ -1,0 +1,82 @@
+"""A job, and the two ways it can end."""
+
+import asyncio
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from fedmq.blobs import Blob
+from fedmq.protocol import limits
+from fedmq.protocol.messages import BlobRef, Cause, Shard
+
+
+class JobSpec(BaseModel):
+    """All that defines a job. Checkpoints hold these for the jobs that are under way."""
+
+    model_config = ConfigDict(frozen=True)
+
+    run: str
+    kind: str
+    client: int
+    sequence: int
+    """Counts this client's jobs of this kind."""
+    round: int
+    inputs: dict[str, BlobRef]
+    shard: Shard | None = None
+    layout: Any = None
+    """What the reply's payload must look like; see `checks.layout_of`."""
+    max_bytes: int = limits.BLOB_BYTES
+    max_samples: int = 1
+
+    @cached_property
+    def id(self) -> str:
+        """Equal only for jobs with the same answer, so that a stored one can stand in."""
+        parts = [self.run, *(f"{name}={ref.digest}" for name, ref in sorted(self.inputs.items()))]
+        inputs = hashlib.sha256(" ".join(parts).encode()).hexdigest()[:12]
+        return f"{self.kind}-{self.client}-{self.sequence}-{inputs}"
+
+    def refs(self) -> Iterator[BlobRef]:
+        yield from self.inputs.values()
+        if self.shard:
+            yield from (self.shard.rows, self.shard.samples)
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A reply that has arrived whole and passed its checks."""
+
+    device: str
+    blob: Blob
+    samples: int
+    steps: int
+    epochs: list[dict[str, float | None]]
+    bytes_down: int
+    bytes_up: int
+
+
+@dataclass(frozen=True)
+class Setback:
+    """Why one try at a job came to nothing."""
+
+    device: str
+    cause: Cause | Literal["absent", "rejected"]
+    summary: str
+    detail: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.device}: {self.summary}"
+
+
+@dataclass(eq=False)
+class Job:
+    spec: JobSpec
+    home: str | None
+    """The only device that may take it, if its client cannot move."""
+    outcome: asyncio.Future[Answer | Setback] = field(default_factory=asyncio.Future)
+    setbacks: list[Setback] = field(default_factory=list)
+    bytes_down: int = 0
+    bytes_up: int = 0

@@ -1,0 +1,55 @@
+"""`mqtt.jsonl`: a line for each message that the server sends or receives."""
+
+import asyncio
+import json
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from fedmq.concurrency import now
+from fedmq.protocol.messages import Message
+
+FORMAT = 1
+_FLUSH_SECONDS = 0.5
+
+
+class MessageLog:
+    def __init__(self, path: Path, wall_clock: Callable[[], float] = time.time) -> None:
+        self._wall_clock = wall_clock
+        self._lines: list[str] = []
+        self._path = path
+
+    def record(self, sent: bool, topic: str, size: int, message: Message | None) -> None:
+        line = {
+            "format": FORMAT,
+            "time": round(self._wall_clock(), 6),
+            "clock": round(now(), 6),
+            "direction": "sent" if sent else "received",
+            "topic": topic,
+            "size": size,
+            "fields": message and message.model_dump(exclude_none=True),
+        }
+        # Where a message holds bytes, the log holds their count.
+        self._lines.append(json.dumps(line, default=len, separators=(",", ":")))
+
+    async def keep_writing(self) -> NoReturn:
+        self._end_torn_line()
+        while True:
+            self.flush()
+            await asyncio.sleep(_FLUSH_SECONDS)
+
+    def flush(self) -> None:
+        lines, self._lines = self._lines, []
+        with self._path.open("a", encoding="ascii") as file:
+            file.writelines(f"{line}\n" for line in lines)
+
+    def _end_torn_line(self) -> None:
+        """A crash may have cut the last line short, and the next must not run into it."""
+        with suppress(FileNotFoundError), self._path.open("r+b") as file:
+            if file.seek(0, os.SEEK_END):
+                file.seek(-1, os.SEEK_END)
+                if file.read(1) != b"\n":
+                    file.write(b"\n")

@@ -1,0 +1,327 @@
+"""The server's conversation with one device: its presence, its order, and what it reports."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from fedmq.blobs import Blob
+from fedmq.concurrency import now
+from fedmq.executors import Executor
+from fedmq.protocol.messages import (
+    Chunk,
+    DeviceStatus,
+    Exchange,
+    Failure,
+    JobReport,
+    Progress,
+    Release,
+    Reply,
+    ServerStatus,
+    Task,
+    Want,
+)
+from fedmq.protocol.timing import REPORTS_PER_TIMEOUT
+from fedmq.protocol.topics import Lane
+from fedmq.seeds import derive_seed
+from fedmq.server.broadcast import Broadcast
+from fedmq.server.checks import Rejected, check_reply, check_samples
+from fedmq.server.jobs import Answer, Job, Setback
+from fedmq.server.spool import Spool
+from fedmq.server.uplink import Uplink
+from fedmq.settings import FleetSettings
+from fedmq.transport.endpoint import Endpoint
+from fedmq.transport.transfer import Receiver, WrongHash, answer
+
+log = logging.getLogger(__name__)
+
+# Well below the 1,000 messages that a stock Mosquitto queues for the server before it drops some.
+_UPLOAD_CHUNKS_IN_FLIGHT = 128
+_TIMEOUTS_TO_STALL = 3
+_RESTARTS_IN_A_JOB = 3
+
+
+@dataclass
+class Services:
+    """What all conversations share."""
+
+    endpoint: Endpoint[ServerStatus]
+    uplink: Uplink
+    broadcast: Broadcast
+    spool: Spool
+    executor: Executor
+    settings: FleetSettings
+    seed: int
+    chunk_bytes: int
+    uploading: int = 0
+    upload_slots: asyncio.Semaphore = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.upload_slots = asyncio.Semaphore(self.settings.uploads)
+
+    def upload_share(self) -> int:
+        return max(2, _UPLOAD_CHUNKS_IN_FLIGHT // max(self.uploading, 1))
+
+
+@dataclass
+class _Attempt:
+    job: Job
+    heard: float
+    advanced: float
+    phase: str = "task"
+    samples: int = 0
+    bytes_down: int = 0
+    restarts: int = 0
+    upload: asyncio.Task[None] | None = None
+
+
+class RemoteDevice:
+    def __init__(
+        self,
+        name: str,
+        services: Services,
+        ended: Callable[["RemoteDevice", Job, Answer | Setback], None],
+    ) -> None:
+        self.name = name
+        self.status: DeviceStatus | None = None
+        self.silent = False
+        self.away_since = services.uplink.clock
+        self._services = services
+        self._endpoint = services.endpoint
+        self._ended = ended
+        self._orders = self._endpoint.topics.device(name, Lane.TASKS)
+        self._receiver = Receiver(self._endpoint, self._orders, services.upload_share)
+        self._turn = 0
+        self._previous: str | None = None
+        self._ordered = 0.0
+        self._attempt: _Attempt | None = None
+
+    @property
+    def present(self) -> bool:
+        return self.online and not self.silent
+
+    @property
+    def online(self) -> bool:
+        return self.status is not None and self.status.live
+
+    @property
+    def job(self) -> Job | None:
+        return self._attempt.job if self._attempt else None
+
+    @property
+    def activity(self) -> str:
+        if (attempt := self._attempt) is None:
+            return "idle" if self.present else "absent"
+        phase = {"task": "no answer yet"}.get(attempt.phase, attempt.phase)
+        if attempt.phase == "train":
+            phase = f"training, {attempt.samples:,} samples done"
+        return f"client {attempt.job.spec.client}, {phase if self.online else 'offline'}"
+
+    @property
+    def _clock(self) -> float:
+        return self._services.uplink.clock
+
+    def announced(self, status: DeviceStatus) -> None:
+        """Take a live status that names this server."""
+        restarted = self.status is not None and status.boot != self.status.boot
+        self.status, self.silent = status, False
+        if attempt := self._attempt:
+            attempt.heard = attempt.advanced = self._clock
+            if restarted:
+                self._stop_upload(attempt)
+                attempt.restarts += 1
+                attempt.phase, attempt.bytes_down = "task", 0
+                self._turn += 1
+                if attempt.restarts > _RESTARTS_IN_A_JOB:
+                    self._end(Setback(self.name, "crash", "its agent keeps restarting"))
+
+    def left(self, status: DeviceStatus) -> None:
+        if self.present:
+            self.away_since = self._clock
+        self.status = status
+
+    def assign(self, job: Job) -> None:
+        self._attempt = _Attempt(job, heard=self._clock, advanced=self._clock)
+        self._turn += 1
+
+    def release(self, outcome: str = "cancelled") -> None:
+        self._previous = outcome
+        if self._attempt:
+            self._stop_upload(self._attempt)
+        self._attempt = None
+        self._turn += 1
+
+    def send_order(self) -> None:
+        if self.status is None:
+            return
+        self._ordered = now()
+        services = self._services
+        heading: dict[str, Any] = {
+            "server": self._endpoint.status.boot,
+            "boot": self.status.boot,
+            "turn": self._turn,
+            "clock": now(),
+            "previous": self._previous,
+        }
+        if self.job is None:
+            self._endpoint.send(self._orders, Release(**heading))
+            return
+        spec = self.job.spec
+        task = Task(
+            **heading,
+            run=spec.run,
+            job=spec.id,
+            kind=spec.kind,
+            round=spec.round,
+            client=spec.client,
+            seed=derive_seed(services.seed, spec.kind, spec.client, spec.sequence),
+            inputs=spec.inputs,
+            shard=spec.shard,
+            chunk_bytes=services.chunk_bytes,
+            timeout=services.settings.device_timeout,
+        )
+        self._endpoint.send(self._orders, task)
+
+    def reported(self, report: Exchange) -> None:
+        if self.status is None or report.server != self._endpoint.status.boot:
+            return
+        if report.boot != self.status.boot:
+            self._repeat_order()  # An order for the wrong boot makes the agent announce itself.
+            return
+        self.silent = False
+        attempt = self._attempt
+        if not isinstance(report, JobReport):
+            return
+        if attempt is None or report.turn != self._turn:
+            if isinstance(report, Reply) and report.round != self._endpoint.status.round:
+                self._endpoint.warnings.warn(
+                    f"stale {self.name}",
+                    f"{self.name}: its update was rejected, as it is for round {report.round}.",
+                )
+            self._repeat_order()
+        elif (report.job, report.round) != (attempt.job.spec.id, attempt.job.spec.round):
+            self._reject(f"it is for job {report.job} of round {report.round}")
+        else:
+            self._progressed(attempt, report)
+
+    def _progressed(self, attempt: _Attempt, report: JobReport) -> None:
+        attempt.heard = self._clock
+        if report.bytes_down > attempt.bytes_down:
+            attempt.job.bytes_down += report.bytes_down - attempt.bytes_down
+            attempt.bytes_down, attempt.advanced = report.bytes_down, self._clock
+        if attempt.upload:
+            return
+        match report:
+            case Progress():
+                if report.phase != attempt.phase:
+                    attempt.advanced = self._clock
+                attempt.phase, attempt.samples = report.phase, report.samples
+            case Failure():
+                self._end(Setback(self.name, report.cause, report.summary, report.detail))
+            case Reply():
+                attempt.phase = "waiting to upload"
+                attempt.upload = self._endpoint.background.start(self._collect(attempt, report))
+
+    def wanted(self, want: Want) -> None:
+        """Send chunks, but only of the blobs that this device's job names."""
+        if (attempt := self._attempt) is None:
+            return
+        services = self._services
+        for ref in attempt.job.spec.refs():
+            if ref.digest == want.digest:
+                attempt.heard, blob = self._clock, services.spool.blob(ref)
+                if want.shared and ref.shared:
+                    services.broadcast.publish(want, blob, services.chunk_bytes)
+                else:
+                    topic = self._endpoint.topics.device(self.name, Lane.DOWNLOAD)
+                    for chunk in answer(want, blob, services.chunk_bytes):
+                        self._endpoint.send(topic, chunk)
+                return
+
+    def delivered(self, chunk: Chunk) -> None:
+        if attempt := self._attempt:
+            attempt.job.bytes_up += len(chunk.data)
+            if self._receiver.deliver(chunk):
+                attempt.heard = attempt.advanced = self._clock
+
+    async def _collect(self, attempt: _Attempt, reply: Reply) -> None:
+        services, job = self._services, attempt.job
+        try:
+            check_samples(reply.samples, job.spec.max_samples)
+            if reply.blob.size > job.spec.max_bytes:
+                raise Rejected(f"it has {reply.blob.size:,} bytes, far more than its model")
+            async with services.upload_slots:
+                attempt.phase, attempt.advanced = "upload", self._clock
+                services.uploading += 1
+                try:
+                    path = services.spool.reply_path(job.spec, reply.blob.digest)
+                    blob = await self._receiver.fetch(reply.blob, services.chunk_bytes, path)
+                finally:
+                    services.uploading -= 1
+            attempt.phase = "being checked"
+            job.bytes_up += len(reply.blob.data or b"")
+            result = await services.executor.run(self._accept, job, reply, blob)
+        except (Rejected, WrongHash) as problem:
+            attempt.upload = None
+            self._reject(str(problem) or "it does not match its hash")
+            return
+        for note in reply.notes:
+            log.warning("%s: %s.", self.name, note)
+        attempt.upload = None
+        self._end(result)
+
+    def _accept(self, job: Job, reply: Reply, blob: Blob) -> Answer:
+        epochs = check_reply(blob, job.spec.layout)
+        result = Answer(
+            self.name, blob, reply.samples, reply.steps, epochs, job.bytes_down, job.bytes_up
+        )
+        self._services.spool.save_answer(job.spec, result)
+        return result
+
+    def check(self) -> None:
+        """Called often: repeats an order that seems lost, and gives up on a device that does."""
+        timeout = self._services.settings.device_timeout
+        interval = timeout / REPORTS_PER_TIMEOUT
+        if (attempt := self._attempt) is None:
+            if self.silent and self.online:
+                self._repeat_order(after=2 * interval)
+            return
+        if attempt.phase == "being checked":
+            return
+        quiet = self._clock - attempt.heard
+        # A will is good evidence, so a job that can go elsewhere waits only for a quick return.
+        if quiet > (timeout if self.online or attempt.job.home else timeout / 4):
+            self.away_since = attempt.heard if self.online else self.away_since
+            self.silent = True
+            why = f"not heard from for {quiet:.0f} s" if self.online else "went offline"
+            self._end(Setback(self.name, "absent", why))
+        elif attempt.phase in ("download", "upload") and (
+            (stalled := self._clock - attempt.advanced) > _TIMEOUTS_TO_STALL * timeout
+        ):
+            why = f"its {attempt.phase} stood still for {stalled:.0f} s; check the broker's ACL"
+            self._end(Setback(self.name, "transfer", why))
+        elif attempt.phase == "task" or quiet > 2 * interval:
+            self._repeat_order(after=interval / 2)
+
+    def allow_for_reconnection(self, seconds: float) -> None:
+        if self._attempt:
+            self._attempt.heard = self._attempt.advanced = self._clock + seconds
+
+    def _repeat_order(self, after: float = 1.0) -> None:
+        if now() - self._ordered >= after:
+            self.send_order()
+
+    def _reject(self, why: str) -> None:
+        self._end(Setback(self.name, "rejected", f"its update was rejected, as {why}"))
+
+    def _end(self, outcome: Answer | Setback) -> None:
+        if job := self.job:
+            self.release("done" if isinstance(outcome, Answer) else outcome.cause)
+            self._ended(self, job, outcome)
+
+    @staticmethod
+    def _stop_upload(attempt: _Attempt) -> None:
+        if attempt.upload:
+            attempt.upload.cancel()
+            attempt.upload = None

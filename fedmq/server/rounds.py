@@ -1,0 +1,184 @@
+"""The loop over rounds: step, checkpoint, hand over for evaluation, until a rule says stop."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NoReturn
+
+from fedmq.algorithms import Algorithm
+from fedmq.concurrency import now, race, wait_for
+from fedmq.errors import FedmqError
+from fedmq.learning.payloads import Payload
+from fedmq.server.checkpoints import Checkpoint, Progress
+from fedmq.server.clients import Clients, natural_order
+from fedmq.server.evaluation import Evaluator
+from fedmq.server.fleet import BelowQuorum, ServerFleet
+from fedmq.server.hub import Hub
+from fedmq.server.observer import Round
+from fedmq.server.run_folder import RunFolder
+from fedmq.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_TRIES_WITH_ALL_PRESENT = 3
+_RETRY_SECONDS = 60
+_FIRST_REMINDER_SECONDS = 30
+_LONGEST_REMINDER_SECONDS = 600
+
+
+@dataclass
+class Rounds:
+    settings: Settings
+    algorithm: Algorithm
+    folder: RunFolder
+    hub: Hub
+    clients: Clients
+    fleet: ServerFleet
+    evaluator: Evaluator
+    progress: Progress
+    """That of the latest checkpoint."""
+
+    async def run(self) -> None:
+        settings, evaluator = self.settings, self.evaluator
+        origin = now() - self.progress.elapsed
+        deadline = origin + 60 * settings.max_minutes if settings.max_minutes else None
+        state = await self._go_back()
+        while not await self.is_done():
+            number = self.progress.round + 1
+            self.hub.endpoint.announce(state="running", round=number, rounds=settings.round_limit)
+            try:
+                async with asyncio.timeout_at(deadline) as limit:
+                    state = await race(self._step(number, state), self._remind(number))
+            except TimeoutError:
+                if not limit.expired():
+                    raise
+                log.info("The time is up, so round %d is dropped.", number)
+                break
+            record = self._record(number, origin)
+            await self._checkpoint(record, state)
+            await evaluator.add(record)
+        self.fleet.abandon()
+        await evaluator.catch_up()
+
+    async def is_done(self) -> bool:
+        settings, progress = self.settings, self.progress
+        if settings.round_limit and progress.round >= settings.round_limit:
+            return True
+        if settings.max_minutes and progress.elapsed >= 60 * settings.max_minutes:
+            return True
+        if settings.target_accuracy:
+            await self.evaluator.catch_up()
+            last = self.evaluator.last
+            return last is not None and (last.accuracy or 0) >= settings.target_accuracy
+        return False
+
+    async def checkpoint_homes(self) -> None:
+        """Add to the latest checkpoint where the clients now live."""
+        self.progress = self.progress.model_copy(update={"homes": self.clients.homes})
+        checkpoints = self.folder.checkpoints
+        state = (await self.fleet.compute(checkpoints.load, self.progress.round)).state
+        await self.fleet.compute(checkpoints.save, Checkpoint(self.progress, state))
+
+    async def _go_back(self) -> Payload:
+        """Return to the latest checkpoint. Answers that have come since are in the spool."""
+        checkpoint = await self.fleet.compute(self.folder.checkpoints.load, self.progress.round)
+        await self.fleet.restore(checkpoint.progress.fleet)
+        return checkpoint.state
+
+    async def _step(self, number: int, state: Payload) -> Payload:
+        avoided: set[int] = set()
+        tries_with_all_present = 0
+        while True:
+            self.fleet.begin(number, avoided)
+            self.hub.dispatcher.arrival.clear()
+            try:
+                return await self.algorithm.step(state, self.fleet)
+            except BelowQuorum as short:
+                absent = {s.device for s in short.setbacks if s.cause == "absent"}
+                tries_with_all_present += not absent
+                if not absent:
+                    _stop_if_hopeless(number, short, tries_with_all_present)
+                log.warning(
+                    "Round %d has %d of the %d replies that it needs, so it is tried again%s.",
+                    *(number, short.replies, short.needed),
+                    f"; it awaits {_names(absent)}" if absent else "",
+                )
+                before, avoided = avoided, self._unreachable()
+                others = self.settings.clients - len(avoided) >= short.needed
+                if absent and not (others and avoided != before):
+                    await wait_for(self.hub.dispatcher.arrival, _RETRY_SECONDS)
+                    avoided = self._unreachable()
+            state = await self._go_back()
+
+    def _unreachable(self) -> set[int]:
+        present = set(self.hub.dispatcher.present)
+        return {client for client, home in self.clients.homes.items() if home not in present}
+
+    async def _remind(self, number: int) -> NoReturn:
+        """Say whom a long round is waiting for, less and less often."""
+        dispatcher, interval = self.hub.dispatcher, _FIRST_REMINDER_SECONDS
+        due, deserted = now() + interval, False
+        while True:
+            await asyncio.sleep(1)
+            was_deserted, deserted = deserted, not dispatcher.present
+            if not dispatcher.jobs or (now() < due and deserted <= was_deserted):
+                continue
+            interval = min(2 * interval, _LONGEST_REMINDER_SECONDS)
+            due = now() + interval
+            if not self.hub.endpoint.online.is_set():
+                awaited = f"the broker at {self.hub.endpoint.bus.address}"
+            elif deserted:
+                awaited = f"any device; it has lost {_names(dispatcher.devices)}"
+            else:
+                busy = (f"{d.name} ({d.activity})" for d in dispatcher.devices.values() if d.job)
+                queued = f", with {dispatcher.queued} jobs queued" if dispatcher.queued else ""
+                awaited = (_names(busy) or "a device that is away") + queued
+            log.info("Round %d awaits %s.", number, awaited)
+
+    def _record(self, number: int, origin: float) -> Round:
+        tally = self.fleet.tally
+        return Round(
+            round=number,
+            seconds=round(now() - (tally.began or now()), 6),
+            elapsed_s=round(now() - origin, 6),
+            bytes_down=tally.bytes_down,
+            bytes_up=tally.bytes_up,
+            reported=tally.reported,
+            missing=tally.missing,
+            local_epochs=tally.local_epochs or None,
+        )
+
+    async def _checkpoint(self, record: Round, state: Payload) -> None:
+        fleet, earlier = self.fleet.state(), self.progress.fleet
+        progress = self.progress.model_copy(update={"record": record, "fleet": fleet})
+
+        def save() -> None:
+            self.folder.spool.secure(fleet.submitted)
+            self.folder.checkpoints.save(Checkpoint(progress, state))
+            # The checkpoint before is kept to fall back on, and so is what it refers to.
+            self.folder.spool.keep_only([*fleet.submitted, *earlier.submitted])
+
+        await self.fleet.compute(save)
+        self.progress = progress
+
+
+def _stop_if_hopeless(number: int, short: BelowQuorum, tries: int) -> None:
+    ((summary, count),) = Counter(s.summary for s in short.setbacks).most_common(1)
+    example = next(s for s in short.setbacks if s.summary == summary)
+    text = str(example).rstrip(".")
+    alike = not short.replies and count == len(short.setbacks)
+    if alike and example.cause in ("error", "rejected"):
+        raise FedmqError(f"Every device failed alike in round {number}; {text}.")
+    if tries >= _TRIES_WITH_ALL_PRESENT:
+        raise FedmqError(
+            f"Round {number} got {short.replies} of the {short.needed} replies that it needs, "
+            f"in each of {tries} tries; {text}."
+        )
+
+
+def _names(names: Iterable[str], most: int = 5) -> str:
+    ordered = sorted(names, key=natural_order)
+    more = f" and {len(ordered) - most} more" if len(ordered) > most else ""
+    return ", ".join(ordered[:most]) + more

@@ -1,0 +1,129 @@
+"""The run folder: what a run leaves for its owner, and what a resume starts from."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Literal
+from urllib.parse import quote
+
+import safetensors.torch
+from pydantic import BaseModel, ValidationError
+
+from fedmq import config
+from fedmq.errors import InputError
+from fedmq.files import own_folder, write_atomically
+from fedmq.learning.payloads import Weights, to_array
+from fedmq.server.checkpoints import Checkpoints
+from fedmq.server.observer import Round
+from fedmq.server.spool import Spool
+from fedmq.settings import Settings
+
+Status = Literal["finished", "stopped", "failed"]
+
+_CONTENTS = (
+    config.FILE_NAME,
+    *("rounds.jsonl", "mqtt.jsonl", "summary.json", "model.safetensors", "clients.json"),
+    *("models", "checkpoints", "spool"),
+)
+
+
+class Summary(BaseModel):
+    format: int = 1
+    status: Status
+    rounds: int
+    accuracy: float | None
+    loss: float | None
+    elapsed_s: float
+    model_sha256: str | None
+    error: str | None = None
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.spool = Spool(path / "spool")
+        self.checkpoints = Checkpoints(path / "checkpoints")
+        self.message_log = path / "mqtt.jsonl"
+        self._rounds = path / "rounds.jsonl"
+        self._summary = path / "summary.json"
+
+    @contextmanager
+    def owned(self, *, resume: bool) -> Iterator[None]:
+        """Lock the folder. If it was made here and nothing goes into it, it is removed again."""
+        made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
+        with own_folder(self.path, f"Another fedmq is running in {self.path}."):
+            if not resume and (found := [n for n in _CONTENTS if (self.path / n).exists()]):
+                raise InputError(
+                    f"{self.path} already holds a run ({found[0]}); "
+                    "give another --out, or add --resume to continue it."
+                )
+            try:
+                yield
+            finally:
+                with suppress(OSError):
+                    for folder in made:
+                        folder.rmdir()
+
+    def begin(self, settings: Settings) -> None:
+        write_atomically(self.path / config.FILE_NAME, [config.to_toml(settings).encode()])
+        self._summary.unlink(missing_ok=True)
+        for name in _CONTENTS:  # A crash may have left files half written.
+            for draft in (*self.path.glob(f".{name}.*.tmp"), *self.path.glob(f"{name}/.*.tmp")):
+                draft.unlink()
+        self.spool.create()
+
+    def read_rounds(self) -> list[Round]:
+        """The lines up to the first that is torn or out of place."""
+        records: list[Round] = []
+        with suppress(FileNotFoundError, ValidationError), self._rounds.open("rb") as file:
+            for line in file:
+                if (record := Round.model_validate_json(line)).round != len(records) + 1:
+                    break
+                records.append(record)
+        return records
+
+    def write_rounds(self, records: list[Round]) -> None:
+        write_atomically(self._rounds, map(_line, records))
+
+    def add_round(self, record: Round) -> None:
+        with self._rounds.open("ab") as file:
+            file.write(_line(record))
+            file.flush()
+            os.fsync(file.fileno())
+
+    def write_homes(self, homes: Mapping[int, str]) -> None:
+        text = json.dumps({"format": 1, "devices": homes}, indent=2)
+        write_atomically(self.path / "clients.json", [f"{text}\n".encode()])
+
+    def write_models(self, models: Mapping[str, Weights]) -> str:
+        """Returns the hash of their names, types, shapes and bytes."""
+        digest = hashlib.sha256()
+        for name, weights in sorted(models.items()):
+            # Cloned, since safetensors refuses tensors that share memory, as tied weights do.
+            tensors = {
+                key: value.detach().cpu().contiguous().clone()
+                for key, value in sorted(weights.items())
+                if hasattr(value, "shape")
+            }
+            for key, tensor in tensors.items():
+                array = to_array(tensor)
+                digest.update(json.dumps([name, key, array.dtype, array.shape]).encode())
+                digest.update(array.data)
+            path = self.path / "model.safetensors"
+            if len(models) > 1:
+                path = self.path / "models" / f"{quote(name, safe='')}.safetensors"
+                path.parent.mkdir(exist_ok=True)
+            write_atomically(path, [safetensors.torch.save(tensors)])
+        return digest.hexdigest()
+
+    def write_summary(self, summary: Summary) -> None:
+        text = summary.model_dump_json(indent=2, exclude=None if summary.error else {"error"})
+        write_atomically(self._summary, [f"{text}\n".encode()])
+
+
+def _line(record: Round) -> bytes:
+    exclude = None if record.local_epochs else {"local_epochs"}
+    return f"{json.dumps(record.model_dump(exclude=exclude))}\n".encode()

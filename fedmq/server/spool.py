@@ -1,0 +1,109 @@
+"""Offers and replies on disk, so that memory stays flat and a crash loses no finished work.
+
+    lasting/DIGEST          shards and other data for the whole run
+    offers/DIGEST           what jobs are sent
+    replies/JOB.DIGEST*     a reply, whole or in part
+    replies/JOB.json        written once that reply has passed its checks
+
+Nothing is synced as it is written: what a power cut damages fails its hash and is made again.
+"""
+
+import shutil
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ValidationError
+
+from fedmq.blobs import Blob
+from fedmq.files import sync, write_atomically
+from fedmq.protocol.codec import Buffer
+from fedmq.protocol.limits import INLINE_BYTES
+from fedmq.protocol.messages import BlobRef, Digest
+from fedmq.server.jobs import Answer, JobSpec
+
+
+class _Receipt(BaseModel):
+    format: Literal[1] = 1
+    device: str
+    digest: Digest
+    size: int
+    samples: int
+    steps: int
+    epochs: list[dict[str, float | None]]
+    bytes_down: int
+    bytes_up: int
+
+
+class Spool:
+    def __init__(self, folder: Path) -> None:
+        self.lasting = folder / "lasting"
+        self._folder = folder
+        self._offers = folder / "offers"
+        self._replies = folder / "replies"
+
+    def create(self) -> None:
+        for folder in (self.lasting, self._offers, self._replies):
+            folder.mkdir(parents=True, exist_ok=True)
+
+    def put_offer(self, pieces: Sequence[Buffer], *, shared: bool) -> BlobRef:
+        return Blob.of(pieces, self._offers, spill_above=INLINE_BYTES).ref(shared=shared)
+
+    def put_lasting(self, pieces: Sequence[Buffer], *, shared: bool = False) -> BlobRef:
+        blob = Blob.of(pieces, self.lasting, spill_above=0)
+        return blob.ref(shared=shared, lasting=True, inline=False)
+
+    def put_standing(self, pieces: Sequence[Buffer]) -> BlobRef:
+        """For what goes with every job: inside each task if it is tiny, else sent once."""
+        if sum(map(len, pieces)) <= INLINE_BYTES:
+            return Blob.of(pieces).ref()
+        return self.put_lasting(pieces, shared=True)
+
+    def blob(self, ref: BlobRef) -> Blob:
+        folder = self.lasting if ref.lasting else self._offers
+        return Blob(ref.digest, ref.size, ref.data or folder / ref.digest)
+
+    def reply_path(self, job: JobSpec, digest: str) -> Path:
+        return self._replies / f"{job.id}.{digest[:16]}"
+
+    def save_answer(self, job: JobSpec, answer: Answer) -> None:
+        blob = answer.blob
+        if isinstance(blob.source, bytes):
+            write_atomically(self.reply_path(job, blob.digest), [blob.source], durable=False)
+        receipt = _Receipt(**vars(answer), digest=blob.digest, size=blob.size)
+        path = self._replies / f"{job.id}.json"
+        write_atomically(path, [receipt.model_dump_json().encode()], durable=False)
+
+    def load_answer(self, job: JobSpec) -> Answer | None:
+        try:
+            receipt = _Receipt.model_validate_json((self._replies / f"{job.id}.json").read_bytes())
+        except (FileNotFoundError, ValidationError):
+            return None
+        blob = Blob(receipt.digest, receipt.size, self.reply_path(job, receipt.digest))
+        fields = receipt.model_dump(exclude={"format", "digest", "size"})
+        return Answer(blob=blob, **fields) if blob.intact() else None
+
+    def secure(self, jobs: Iterable[JobSpec]) -> None:
+        """Make the offers of `jobs` survive a power cut, before a checkpoint names them."""
+        if digests := _offers_of(jobs):
+            for path in [*(self._offers / digest for digest in digests), self._offers]:
+                sync(path)
+
+    def keep_only(self, jobs: Sequence[JobSpec]) -> None:
+        for folder, kept in (
+            (self._offers, _offers_of(jobs)),
+            (self._replies, {job.id for job in jobs}),
+        ):
+            for path in folder.iterdir():
+                if path.name.partition(".")[0] not in kept:
+                    path.unlink(missing_ok=True)
+
+    def close(self) -> None:
+        """Drop what a resume makes anew, and the folder if that leaves it empty."""
+        shutil.rmtree(self.lasting, ignore_errors=True)
+        if not any(path.is_file() for path in self._folder.rglob("*")):
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def _offers_of(jobs: Iterable[JobSpec]) -> set[str]:
+    return {ref.digest for job in jobs for ref in job.refs() if not (ref.lasting or ref.data)}
