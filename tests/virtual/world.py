@@ -1,0 +1,164 @@
+"""The real server and agents, joined in memory on a virtual clock, with ways to hurt them."""
+
+import asyncio
+import json
+import shutil
+from collections import Counter
+
+from device_agent.agent import Agent
+from device_agent.assignment import Resources
+from device_agent.store import Store
+from fedmq import config
+from fedmq.concurrency import cancel, now
+from fedmq.protocol import messages
+from fedmq.protocol.limits import ProtocolError
+from fedmq.protocol.topics import Topics
+from fedmq.server.observer import Observer
+from fedmq.server.run import Executors, Run
+from fedmq.server.run_folder import RunFolder
+from fedmq.simulation.clock import run_virtually
+from fedmq.simulation.executors import InlineExecutor, InlineWorkers
+from fedmq.simulation.network import MemoryBroker, MemoryBus
+
+TOPICS = Topics()
+# Three chunks each way, and more clients than devices.
+ECHO = {
+    "algorithm": "echo",
+    "algorithm.parameters": 5000,
+    "clients": 4,
+    "rounds": 3,
+    "fleet.chunk_bytes": 8192,
+}
+VIRTUAL_SECONDS = 7200
+
+
+class Workers(InlineWorkers):
+    """Counts the training that it finishes, and lets a test meddle with it."""
+
+    def __init__(self, world, name, meddle, **speed):
+        super().__init__(**speed)
+        self.world, self.name, self.meddle = world, name, meddle
+
+    async def run(self, work, progress):
+        done = await super().run(work, progress)
+        if work.kind == "train":
+            self.world.trained[work.seed] += 1
+            self.world.trained_on[self.name] += 1
+            if self.meddle:
+                return self.meddle(work, done)
+        return done
+
+
+class World:
+    def __init__(self, folder):
+        self.folder = folder
+        self.out = folder / "run"
+        self.broker = MemoryBroker()
+        self.broker.fault = self._passing
+        self.fault = lambda passage, message: [0]
+        self.cut_off = set()
+        self.seen = []
+        self.trained = Counter()
+        self.trained_on = Counter()
+        self.buses = {}
+        self.tasks = {}
+        self._watchers = []
+
+    def play(self, scene):
+        async def main():
+            try:
+                async with asyncio.timeout(VIRTUAL_SECONDS):
+                    return await scene
+            finally:
+                await cancel(self.tasks.values())
+
+        return run_virtually(main())
+
+    def start_agent(self, name, *, key=None, link=None, meddle=None, data_dir=None, **speed):
+        key = key or name
+        workers = Workers(self, key, meddle, **({"seconds_per_job": 1} | speed))
+        resources = Resources(Store(self.folder / key), workers, InlineExecutor(), data_dir)
+        self.buses[key] = MemoryBus(self.broker, key, link)
+        self.tasks[key] = asyncio.create_task(Agent(name, self.buses[key], TOPICS, resources).run())
+        return self.tasks[key]
+
+    def start_agents(self, count, **options):
+        for number in range(count):
+            self.start_agent(f"pi-{number}", **options)
+
+    def start_server(self, settings, *, key="server", out=None, link=None, evaluation=0.5):
+        bus = self.buses[key] = MemoryBus(self.broker, key, link)
+        folder = RunFolder(out or self.out)
+        resolved = config.resolve(config.to_layer(settings))
+
+        async def serve():
+            executors = Executors(InlineExecutor(0.01), InlineExecutor(evaluation))
+            with folder.owned(resume=resolved.resume):
+                run = Run(resolved, folder, executors, Observer())
+                await run.prepare()
+                return await run.serve(bus)
+
+        self.tasks[key] = asyncio.create_task(serve())
+        return self.tasks[key]
+
+    async def train(self, settings, devices=2, **options):
+        self.start_agents(devices, **options)
+        return await self.start_server({"devices": devices, **settings})
+
+    async def kill(self, key):
+        """As SIGKILL does: no goodbye is sent, and no clean-up reaches the disk."""
+        folder = self.out if key == "server" else self.folder / key
+        frozen = self.folder / "frozen"
+        if folder.exists():
+            shutil.copytree(folder, frozen)
+        self.buses[key].sever()
+        await cancel([self.tasks[key]])
+        shutil.rmtree(folder, ignore_errors=True)
+        if frozen.exists():
+            frozen.rename(folder)
+
+    async def until(self, kind, *, client=None, **fields):
+        """Wait for a message of `kind` with these fields to be published, by `client` if given."""
+        found = asyncio.get_running_loop().create_future()
+
+        def watch(passage, message):
+            if (
+                not found.done()
+                and isinstance(message, kind)
+                and client in (None, passage.client)
+                and all(getattr(message, name) == value for name, value in fields.items())
+            ):
+                found.set_result(message)
+
+        self._watchers.append(watch)
+        try:
+            return await found
+        finally:
+            self._watchers.remove(watch)
+
+    def published(self, kind, client=None):
+        return [
+            message
+            for _, passage, message in self.seen
+            if passage.to_broker and isinstance(message, kind) and client in (None, passage.client)
+        ]
+
+    def rounds(self):
+        return [json.loads(line) for line in (self.out / "rounds.jsonl").read_text().splitlines()]
+
+    def summary(self):
+        return json.loads((self.out / "summary.json").read_text())
+
+    def _passing(self, passage):
+        if passage.client in self.cut_off:
+            return []
+        try:
+            route = TOPICS.route(passage.topic)
+            message = route and messages.decode(route.lane, passage.payload)
+        except ProtocolError:
+            message = None
+        self.seen.append((now(), passage, message))
+        if passage.to_broker:
+            for watch in self._watchers:
+                watch(passage, message)
+        return self.fault(passage, message)
