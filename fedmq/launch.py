@@ -1,18 +1,13 @@
 """Wires the server, and for `run` its agents too, to a real broker, threads and processes."""
 
 import os
-import tempfile
 import time
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from device_agent.agent import Agent
-from device_agent.assignment import Resources
 from device_agent.pool import WorkerPool
-from device_agent.store import Store
-from device_agent.telemetry import Sensors
+from device_agent.swarm import swarm
 from fedmq import config, resume
 from fedmq.concurrency import race
 from fedmq.executors import ThreadExecutor
@@ -79,11 +74,12 @@ class Launch:
                 resume.check_unchanged(settle(self._saved)[0], run.settings)
             await run.prepare()
             await self._find_broker(stack)
-            served = run.serve(MqttBus(self.address))
-            if pool is None:
-                return await served
-            agents = await stack.enter_async_context(self._agents(pool, folder.spool.lasting))
-            return await race(served, *(agent.run() for agent in agents))
+            agents = []
+            if pool:
+                topics, shards = Topics(self.settings.prefix), folder.spool.lasting.absolute()
+                local = swarm(self.settings.devices, self.address, topics, pool, shards)
+                agents = await stack.enter_async_context(local)
+            return await race(run.serve(MqttBus(self.address)), *(agent.run() for agent in agents))
 
     async def _start_workers(self, stack: AsyncExitStack) -> WorkerPool:
         settings = self.settings
@@ -101,19 +97,6 @@ class Launch:
         port = None if self._local else self.address.port
         broker = local_broker(self.settings.machine.broker_program, port)
         self.address = await stack.enter_async_context(broker)
-
-    @asynccontextmanager
-    async def _agents(self, pool: WorkerPool, shards: Path) -> AsyncIterator[list[Agent]]:
-        """They read their shards where the server keeps them, as devices with the set would."""
-        sensors, topics = Sensors(lambda: pool.rss), Topics(self.settings.prefix)
-        with tempfile.TemporaryDirectory(prefix="fedmq-devices-") as scratch:
-            async with ThreadExecutor() as disk:
-                agents = []
-                for number in range(1, self.settings.devices + 1):
-                    name = f"device-{number}"
-                    resources = Resources(Store(Path(scratch, name), shards), pool, disk)
-                    agents.append(Agent(name, MqttBus(self.address), topics, resources, sensors))
-                yield agents
 
 
 def _cores() -> int:

@@ -1,0 +1,27 @@
+"""`python swarm.py BROKER COUNT`: that many agents in one process, sharing one worker."""
+
+import asyncio
+import sys
+from contextlib import suppress
+
+from device_agent.pool import WorkerPool
+from device_agent.swarm import swarm
+from fedmq.cli.signals import Interrupted, run_until_signal
+from fedmq.protocol.topics import Topics
+from fedmq.transport.address import Address
+
+
+async def serve(broker, count):
+    async with (
+        WorkerPool(1, threads=1, processor="cpu") as pool,
+        swarm(count, Address.parse(broker), Topics(), pool) as agents,
+        asyncio.TaskGroup() as group,
+    ):
+        await pool.warm_up()
+        for agent in agents:
+            group.create_task(agent.run())
+
+
+if __name__ == "__main__":
+    with suppress(Interrupted):
+        run_until_signal(serve(sys.argv[1], int(sys.argv[2])))
