@@ -4,6 +4,7 @@ import asyncio
 import errno
 import os
 import signal
+import time
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
@@ -21,21 +22,27 @@ def run_until_signal(work: Coroutine[Any, Any, T]) -> T:
         loop, task = asyncio.get_running_loop(), asyncio.ensure_future(work)
         first: list[float] = []
 
-        def stop() -> None:
+        def stop(*_: object) -> None:
             if not first:
-                first.append(loop.time())
-                task.cancel()
-            elif loop.time() - first[0] > 1:  # `timeout` and shells send one signal twice.
+                first.append(time.monotonic())
+                loop.call_soon_threadsafe(task.cancel)
+            elif time.monotonic() - first[0] > 1:  # `timeout` and shells send one signal twice.
                 os._exit(1)
 
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-                loop.add_signal_handler(number, stop)
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
+            numbers.append(signal.SIGHUP)
+        # Not `loop.add_signal_handler`: it passes signals through a pipe that a busy MQTT client
+        # fills, and then loses them.
+        before = {number: signal.signal(number, stop) for number in numbers}
         loop.set_exception_handler(_ignore_closed_sockets)
         try:
             return await task
         except asyncio.CancelledError:
             raise Interrupted from None
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
 
     return asyncio.run(main())
 
