@@ -21,6 +21,13 @@ from fedmq.protocol.messages import DETAIL_CHARACTERS
 
 _CANCEL_SECONDS = 2
 _LAST_WORDS_SECONDS = 0.3
+_ENVIRONMENT = {
+    # NumPy's pool would only take memory: torch has its own.
+    "OPENBLAS_NUM_THREADS": "1",
+    # By default torch's threads spin for milliseconds while they wait for each other, which
+    # makes training many times slower as soon as anything else wants a core.
+    "GOMP_SPINCOUNT": "10000",
+}
 _SIGNAL_HINTS = {
     signal.SIGKILL: "most likely for want of memory",
     signal.SIGILL: "this torch build does not suit the CPU; on a Pi 4 install torch 2.9.1",
@@ -56,8 +63,7 @@ class WorkerProcess:
                     *(str(theirs.fileno()), json.dumps(options)),
                     pass_fds=[theirs.fileno()],
                     stderr=asyncio.subprocess.PIPE,
-                    # NumPy's pool would only take memory: torch has its own.
-                    env={"OPENBLAS_NUM_THREADS": "1", **os.environ},
+                    env={**_ENVIRONMENT, **os.environ},
                 )
             except BaseException:
                 writer.close()

@@ -56,7 +56,7 @@ class FleetSettings(Section):
     chunk_bytes: Whole = Field(
         default=120 * 1024, ge=limits.MIN_CHUNK_BYTES, le=limits.MAX_CHUNK_BYTES
     )
-    uploads: Whole = Field(default=64, ge=1)
+    transfers: Whole = Field(default=64, ge=1)
 
 
 class MachineSettings(Section):

@@ -24,9 +24,8 @@ def main():
                 sample["broker memory"] = rss(bench.broker.pid)
                 files = (path for path in (bench.folder / "a").rglob("*") if path.is_file())
                 sample["agent's state folder"] = sum(path.stat().st_size for path in files)
-                sample["agent's writes so far"] = (
-                    psutil.Process(agent.pid).io_counters().write_bytes
-                )
+                writers = (psutil.Process(agent.pid), worker)
+                sample["agent's writes so far"] = sum(p.io_counters().write_bytes for p in writers)
                 samples.append((done, sample))
             time.sleep(0.25)
         bench.finish(server)

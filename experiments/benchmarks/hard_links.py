@@ -21,7 +21,7 @@ BROKERS = {
 
 @contextmanager
 def shaped_namespace(rate):
-    """Yields the address of our end of the link, and the prefix that runs a command at the other."""
+    """Yields the address of our end, and the prefix that runs a command at the other."""
     name = f"fq{os.getpid()}"
     inside = ["ip", "netns", "exec", name]
     shape = f"root tbf rate {rate} burst 16kb latency 400ms"
@@ -66,7 +66,7 @@ def main(slow_45mb):
         bench.mosquitto(host=host)
         for name in ("a", "b"):
             bench.agent(name, "--threads", os.cpu_count(), via=inside)
-        bench.finish(bench.server("--devices", 2, "--clients", 2, "--rounds", 1, "--epochs", 20))
+        bench.finish(bench.server("--devices", 2, "--clients", 2, "--rounds", 1, "--epochs", 30))
         report("1 Mbit/s, training", bench)
         if slow_45mb:
             bench.finish(bench.server(*echo(1, 1, PARAMETERS_IN_45_MB)))

@@ -2,7 +2,7 @@
 
 from statistics import median
 
-from harness import Bench, echo
+from harness import MB, Bench, echo
 from safetensors.numpy import load_file
 
 ROUNDS = 3
@@ -16,8 +16,9 @@ def round_seconds(agents):
         rounds = bench.rounds()
         values = load_file(bench.out / "model.safetensors")["values"]
     exact = bool((values == ROUNDS * (agents + 1) / 2).all())
+    seconds = ", ".join(f"{r['seconds']:.2f}" for r in rounds)
     print(
-        f"{agents:>5} agents: rounds of {', '.join(format(r['seconds'], '.2f') for r in rounds)} s; "
+        f"{agents:>5} agents: rounds of {seconds} s; {rounds[-1]['bytes_down'] / MB:,.0f} MB down; "
         f"{sum(r['reported'] for r in rounds)} of {ROUNDS * agents} updates; exact mean: {exact}"
     )
     return median(r["seconds"] for r in rounds)

@@ -82,7 +82,7 @@ class Dispatcher:
         self._services.broadcast.needed_by(job.spec)
         if job.home:
             self._fail_if_away(self.device(job.home))
-        self._dispatch_soon()
+        self.dispatch_soon()
 
     def cancel(self, jobs: Iterable[Job]) -> None:
         cancelled = {job for job in jobs if self.jobs.get(job.spec.id) is job}
@@ -91,7 +91,7 @@ class Dispatcher:
         for device in self.devices.values() if cancelled else ():
             if device.job in cancelled:
                 device.release()
-                self._dispatch_soon(device)
+                self.dispatch_soon(device)
 
     def status(self, name: str, status: DeviceStatus) -> None:
         known = self.devices.get(name)
@@ -107,17 +107,17 @@ class Dispatcher:
             device = self.device(name)
             was_present, returning = device.present, device.status is not None
             device.announced(status)
-            self._dispatch_soon(device)
+            self.dispatch_soon(device)
             if not was_present:
                 self._arrived(device, returning)
         elif known and known.status and status.boot == known.status.boot and not status.live:
             if known.online:
                 log.warning("%s went offline.", name)
             known.left(status)
-            self._dispatch_soon()
+            self.dispatch_soon()
 
     def revived(self, device: RemoteDevice) -> None:
-        self._dispatch_soon(device)
+        self.dispatch_soon(device)
         self._arrived(device, returning=True)
 
     def _arrived(self, device: RemoteDevice, returning: bool) -> None:
@@ -134,7 +134,7 @@ class Dispatcher:
             for device in list(self.devices.values()):
                 device.check()
                 self._fail_if_away(device)
-            self._dispatch_soon()
+            self.dispatch_soon()
 
     def _fail_if_away(self, device: RemoteDevice) -> None:
         waiting = self._queues.get(device.name)
@@ -144,26 +144,36 @@ class Dispatcher:
             for job in list(waiting.values()):
                 self._finish(job, Setback(device.name, "absent", why))
 
-    def _dispatch_soon(self, order_for: RemoteDevice | None = None) -> None:
-        """Once for all that happens in this turn of the loop, so that it sees a whole round."""
+    def dispatch_soon(self, order_for: RemoteDevice | None = None) -> None:
+        """Once for all that happens meanwhile, so that it sees a whole round's jobs together."""
         if order_for:
             self._orders_due[order_for.name] = order_for
         if not self._dispatch_due:
             self._dispatch_due = True
+            # It looks at every device, so a large fleet is looked at less often.
+            pause = len(self.devices) // 50 / 1000
             guard = self._services.endpoint.background.guard
-            asyncio.get_running_loop().call_soon(guard, self._dispatch)
+            asyncio.get_running_loop().call_later(pause, guard, self._dispatch)
 
     def _dispatch(self) -> None:
         self._dispatch_due = False
-        if self.queued:
-            free = [d for d in self.devices.values() if d.present and d.job is None]
-            fit = self._fit() if free and self._queues[None] else set()
-            # Work already done comes first, then shards already sent, then anything.
-            for choose in (self._held_job, self._own_job, self._familiar_job, self._any_job):
-                free = [d for d in free if not self._start(d, choose(d, fit))]
+        if any(self._queues.values()):
+            self._fill_free_devices()
         due, self._orders_due = self._orders_due, {}
         for device in due.values():
             device.send_order()
+
+    def _fill_free_devices(self) -> None:
+        devices = self.devices.values()
+        room = self._services.settings.transfers - sum(device.in_transit for device in devices)
+        free = [device for device in devices if device.job is None and device.present]
+        free = [device for device in free if not self._start(device, self._held_job(device))]
+        fit = self._fit() if free and room > 0 and self._queues[None] else set()
+        # After work that is already done come shards that are already sent, then anything.
+        for choose in (self._own_job, self._familiar_job, self._any_job):
+            for device in free:
+                if room > 0 and device.job is None:
+                    room -= self._start(device, choose(device, fit))
 
     def _fit(self) -> set[str]:
         """The devices to trust with jobs. One that keeps failing rests, while others do not."""
@@ -172,8 +182,9 @@ class Dispatcher:
             return set(records)
         return {name for name, record in records.items() if record.rest_until <= now()}
 
-    def _held_job(self, device: RemoteDevice, fit: set[str]) -> Job | None:
-        held = (device.status and device.status.holding) or ""
+    def _held_job(self, device: RemoteDevice) -> Job | None:
+        if not (held := device.status and device.status.holding):
+            return None
         job = self._queues[device.name].get(held) or self._queues[None].get(held)
         return job if job and device.name not in _failed_on(job) else None
 
@@ -195,11 +206,12 @@ class Dispatcher:
             if job.spec.shard:
                 self._records[device.name].clients.add(job.spec.client)
             device.assign(job)
+            self.devices[device.name] = self.devices.pop(device.name)  # Others get the next turn.
             self._orders_due[device.name] = device
         return job is not None
 
     def _ended(self, device: RemoteDevice, job: Job, outcome: Answer | Setback) -> None:
-        self._dispatch_soon(device)
+        self.dispatch_soon(device)
         record = self._records[device.name]
         if isinstance(outcome, Answer):
             record.succeeded()

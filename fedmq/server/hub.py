@@ -100,7 +100,9 @@ class Hub:
             case Want():
                 device.wanted(message)
             case Exchange():
-                was_present = device.present
+                was_present, was_in_transit = device.present, device.in_transit
                 device.reported(message)
                 if device.present and not was_present:
                     self.dispatcher.revived(device)
+                elif was_in_transit and not device.in_transit:
+                    self.dispatcher.dispatch_soon()

@@ -37,8 +37,9 @@ from fedmq.transport.transfer import Receiver, WrongHash, answer
 log = logging.getLogger(__name__)
 
 # Well below the 1,000 messages that a stock Mosquitto queues for the server before it drops some.
-_UPLOAD_CHUNKS_IN_FLIGHT = 128
+_UPLOAD_CHUNKS_IN_FLIGHT = 512
 _TIMEOUTS_TO_STALL = 3
+_QUICK_DOWNLOAD_SECONDS = 2
 _RESTARTS_IN_A_JOB = 3
 
 
@@ -58,7 +59,7 @@ class Services:
     upload_slots: asyncio.Semaphore = field(init=False)
 
     def __post_init__(self) -> None:
-        self.upload_slots = asyncio.Semaphore(self.settings.uploads)
+        self.upload_slots = asyncio.Semaphore(self.settings.transfers)
 
     def upload_share(self) -> int:
         return max(2, _UPLOAD_CHUNKS_IN_FLIGHT // max(self.uploading, 1))
@@ -69,6 +70,7 @@ class _Attempt:
     job: Job
     heard: float
     advanced: float
+    began: float = field(default_factory=now)
     phase: str = "task"
     samples: int = 0
     bytes_down: int = 0
@@ -108,6 +110,18 @@ class RemoteDevice:
     @property
     def job(self) -> Job | None:
         return self._attempt.job if self._attempt else None
+
+    @property
+    def in_transit(self) -> bool:
+        """Whether it takes up one of the server's transfers, so that another job should wait.
+
+        A download that drags on is held up by the device's own link, and no longer counts.
+        """
+        if (attempt := self._attempt) is None:
+            return False
+        if attempt.phase in ("task", "download"):
+            return now() - attempt.began < _QUICK_DOWNLOAD_SECONDS
+        return attempt.phase == "waiting to upload"
 
     @property
     def activity(self) -> str:

@@ -30,7 +30,8 @@ class Assembly:
         self._hash = hashlib.sha256()
         self._hashed = 0
         self._files = ExitStack()
-        self._data: BinaryIO = io.BytesIO()
+        self._memory = io.BytesIO()
+        self._data: BinaryIO = self._memory
         self._journal: BinaryIO = io.BytesIO()
         if path:
             self._part = path.with_name(f"{path.name}.part")
@@ -78,8 +79,7 @@ class Assembly:
         """The whole blob, or None if its hash is wrong. Either way the pieces are gone."""
         good = self._hash.hexdigest() == self._ref.digest
         if self._path is None:
-            self._data.seek(0)
-            return Blob(self._ref.digest, self._ref.size, self._data.read()) if good else None
+            return Blob(self._ref.digest, self._ref.size, self._memory.getvalue()) if good else None
         self._have.unlink()
         if not good:
             self._part.unlink()
