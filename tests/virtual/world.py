@@ -136,6 +136,14 @@ class World:
         finally:
             self._watchers.remove(watch)
 
+    def replay(self, topic, message):
+        next(bus for key, bus in self.buses.items() if key != "server").publish(
+            topic, messages.encode(message)
+        )
+
+    def saved_settings(self):
+        return config.read_file(self.out / config.FILE_NAME)
+
     def published(self, kind, client=None):
         return [
             message
