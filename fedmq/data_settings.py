@@ -1,0 +1,103 @@
+"""The `[data]` section: how a user's own files are read."""
+
+import io
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+
+
+def _as_text(value: object) -> object:
+    """`--set` parses values as TOML, so a column named 2020 or a class named true is not text."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    return str(value).strip() if isinstance(value, int | float | str) else value
+
+
+def _as_list(value: object) -> object:
+    if isinstance(value, str):
+        return [item for item in value.split(",") if item.strip()]
+    return [value] if isinstance(value, int | float) else value
+
+
+Name = Annotated[str, Field(min_length=1), BeforeValidator(_as_text)]
+Names = Annotated[tuple[Name, ...], BeforeValidator(_as_list)]
+
+
+class DataSettings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    private: bool = Field(
+        default=False, description="Each device trains on its own data, which never leaves it."
+    )
+    label: Name | None = Field(default=None, description="The column to predict.")
+    problem: Literal["auto", "classification", "regression"] = Field(
+        default="auto", description="Whether labels are classes or quantities."
+    )
+    classes: Names = Field(
+        default=(), description="The classes in order; by default, those found in the data."
+    )
+    holdout: float = Field(
+        default=0.2, ge=0, lt=1, description="The fraction of the data kept for evaluation."
+    )
+    ignore: Names = Field(default=(), description="Columns that are not inputs.")
+    empty: Literal["error", "drop", "previous", "mean"] = Field(
+        default="error", description="For an empty cell: stop, drop its row, or fill it."
+    )
+    empty_values: Names = Field(
+        default=(), description="Cell values that count as empty, such as NaN or -999."
+    )
+
+    time: Name | None = Field(default=None, description="The column that orders the rows.")
+    window: int | None = Field(default=None, ge=1, description="Consecutive rows in one sample.")
+    stride: int = Field(default=1, ge=1, description="Rows from one window's start to the next.")
+    horizon: int = Field(
+        default=0, ge=0, description="Forecast the label this many rows after the window's end."
+    )
+    gaps: Literal["skip", "error", "ignore"] = Field(
+        default="skip", description="For a window across a gap in time: skip it, stop, or use it."
+    )
+    max_gap: float | None = Field(
+        default=None, gt=0, description="Most seconds between rows; by default 1.5 usual steps."
+    )
+    repeats: Literal["error", "first", "last"] = Field(
+        default="error", description="For windows, which of two readings at one time to keep."
+    )
+
+    image_size: int = Field(
+        default=32, ge=1, le=4096, description="The side in pixels to which images are resized."
+    )
+    grayscale: bool = Field(default=False, description="Read images as one channel, not three.")
+
+    delimiter: str | None = Field(
+        default=None, pattern=r'^[^"\r\n]$', description="The character between cells, or tab."
+    )
+    decimal: Literal[".", ","] | None = Field(default=None, description="The decimal mark.")
+    encoding: str | None = Field(default=None, description="The text encoding, such as cp1251.")
+    time_format: str | None = Field(
+        default=None, description="A strptime format for the time column, such as %d/%m/%Y %H:%M."
+    )
+
+    @field_validator("delimiter", mode="before")
+    @classmethod
+    def _spell_tab(cls, value: object) -> object:
+        return "\t" if value in ("tab", r"\t") else value
+
+    @field_validator("encoding")
+    @classmethod
+    def _know_encoding(cls, value: str | None) -> str | None:
+        try:
+            io.TextIOWrapper(io.BytesIO(), encoding=value)
+        except LookupError:
+            raise ValueError(f"{value!r} is not a text encoding") from None
+        return value
+
+    @model_validator(mode="after")
+    def _fit_together(self) -> Self:
+        if self.window is None and (self.horizon or self.stride > 1):
+            raise ValueError("data.horizon and data.stride need data.window")
+        if self.classes and self.problem == "regression":
+            raise ValueError("data.classes cannot be set for data.problem=regression")
+        others = [name.casefold() for name in (self.time, *self.ignore) if name]
+        if self.label and self.label.casefold() in others:
+            raise ValueError("data.label cannot also be data.time or in data.ignore")
+        return self

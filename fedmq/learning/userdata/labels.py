@@ -1,0 +1,96 @@
+"""Labels as found in the data, before anyone has decided between classes and quantities."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fedmq.data_settings import DataSettings
+from fedmq.learning.userdata.errors import bad_cell
+from fedmq.learning.userdata.names import NUMBER, class_name, tidy
+from fedmq.learning.userdata.schema import MOST_CODES, Floats, LabelKind, Mask, Schema
+
+
+@dataclass(frozen=True)
+class Labels:
+    """A label for each row: numbers, text, or neither where it is empty."""
+
+    numbers: Floats  # (rows, targets); NaN for text
+    texts: NDArray[np.object_]  # "" for numbers
+    place: Callable[[int], str]
+
+    @classmethod
+    def from_texts(cls, texts: Sequence[str], place: Callable[[int], str]) -> Self:
+        numbers = {text: float(text) for text in set(texts) if NUMBER.fullmatch(text.strip())}
+        return cls(
+            np.array([numbers.get(text, np.nan) for text in texts]).reshape(-1, 1),
+            np.array(["" if text in numbers else tidy(text) for text in texts], dtype=object),
+            place,
+        )
+
+    @property
+    def is_number(self) -> Mask:
+        return np.asarray(~np.isnan(self.numbers[:, 0]))
+
+    @property
+    def is_text(self) -> Mask:
+        return self.texts.astype(bool)
+
+    def classes(self) -> set[str]:
+        numbers = np.unique(self.numbers[self.is_number]).tolist()
+        return {*self.texts[self.is_text], *map(class_name, numbers)}
+
+    def kind(self, settings: DataSettings) -> LabelKind:
+        """What the labels look like; docs/own-data.md states the rule."""
+        if settings.classes or settings.problem == "classification":
+            return "names"
+        if settings.problem == "regression" or self.numbers.shape[1] > 1:
+            self._require_numbers("is not a number; mend it or list it in data.empty_values")
+            return "quantities"
+        if not self.is_number.any():
+            return "names"
+        # One "n/a" must not turn a column of prices into thousands of classes.
+        self._require_numbers(
+            "is text among numeric labels; mend it, list it in data.empty_values, "
+            "or set data.problem=classification"
+        )
+        values = np.unique(self.numbers[self.is_number])
+        if settings.horizon:
+            return "codes" if set(values) <= {0, 1} else "quantities"
+        if (values % 1).any():
+            return "quantities"
+        repeats = self.is_number.sum() / len(values)
+        if len(values) <= MOST_CODES:
+            return "codes" if repeats >= 2 or np.abs(values).max() <= MOST_CODES else "quantities"
+        return "unclear" if repeats >= 4 else "quantities"
+
+    def encode(self, schema: Schema) -> Tensor:
+        """Class numbers (-1 where empty) or scaled quantities (NaN where empty)."""
+        if schema.target_scale:
+            self._require_numbers("is not a number; mend it or list it in data.empty_values")
+            return schema.target_scale.apply(self.numbers)
+        exact = {name: number for number, name in enumerate(schema.classes or ())}
+        folded = {name.casefold(): number for name, number in exact.items()}
+        known: dict[str | float, int] = {"": -1}
+        labels = np.where(self.is_number, self.numbers[:, 0], self.texts).tolist()
+        for row, label in enumerate(labels):
+            if label not in known:
+                name = class_name(label)
+                if (number := exact.get(name, folded.get(name.casefold()))) is None:
+                    raise bad_cell(
+                        self.place(row),
+                        name,
+                        "is not one of the agreed classes; mend it, or list every class "
+                        "in data.classes and start a new run",
+                    )
+                known[label] = number
+        return torch.tensor([known[label] for label in labels], dtype=torch.int64)
+
+    def _require_numbers(self, problem: str) -> None:
+        if self.is_text.any():
+            row = int(self.is_text.argmax())
+            raise bad_cell(self.place(row), self.texts[row], problem)

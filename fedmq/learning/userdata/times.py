@@ -1,0 +1,117 @@
+"""A time column as seconds. One file writes all its times one way."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Callable, Sequence
+from datetime import UTC, date, datetime
+from typing import Literal
+
+import numpy as np
+
+from fedmq.learning.userdata.errors import bad_cell
+from fedmq.learning.userdata.schema import Floats
+
+# Only times on one clock can be put in order. Epoch times are zoned.
+Clock = Literal["times with a zone", "times without a zone", "plain numbers"]
+Time = tuple[float, Clock]
+
+_NUMBER = re.compile(r"[+-]?[0-9]{1,20}([.,][0-9]*)?([eE][+]?[0-9]{1,2})?")
+_COMPACT = re.compile(r"((?:19|20)\d\d[01]\d[0-3]\d)(\d{4}|\d{6})?")
+_DATE_AND_TIME = re.compile(
+    r"(?P<date>.+?)([ T,_]+(?P<hour>\d\d?)(?P<rest>:\d\d[\d:.,]*)\s*"
+    r"(?P<half>[AP]M)?\s*(?P<zone>Z|UTC|GMT)?\s*(?P<offset>[+-][\d:]+)?)?",
+    re.IGNORECASE,
+)
+_CLEAR_DATES = ("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%d.%m.%Y", "%d.%m.%y", "%d-%b-%Y", "%d-%b-%y")
+_WORDED_DATES = ("%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y", "%a, %d %b %Y")
+_DAY_FIRST = ("%d/%m/%Y", "%d/%m/%y", "%d-%m-%Y")
+_MONTH_FIRST = ("%m/%d/%Y", "%m/%d/%y", "%m-%d-%Y")
+
+
+def _seconds(moment: datetime) -> Time:
+    if moment.tzinfo:
+        return moment.timestamp(), "times with a zone"
+    return moment.replace(tzinfo=UTC).timestamp(), "times without a zone"
+
+
+def _from_number(number: float) -> Time:
+    """From 1973 on, an epoch's size tells seconds from milli-, micro- and nanoseconds."""
+    for per_second in (1e9, 1e6, 1e3, 1):
+        if number >= 1e8 * per_second:
+            return number / per_second, "times with a zone"
+    return number, "plain numbers"
+
+
+@functools.lru_cache(maxsize=256)
+def _date(text: str, order: tuple[str, ...]) -> date:
+    for form in (*_CLEAR_DATES, *order, *_WORDED_DATES):
+        with contextlib.suppress(ValueError):
+            return datetime.strptime(text, form).date()
+    raise ValueError(text)
+
+
+def _recognise(cell: str, order: tuple[str, ...]) -> Time:
+    if _NUMBER.fullmatch(cell):
+        if compact := _COMPACT.fullmatch(cell):
+            return _seconds(datetime.fromisoformat(f"{compact[1]}T{compact[2] or '00'}"))
+        return _from_number(float(cell.replace(",", ".")))
+    try:
+        return _seconds(datetime.fromisoformat(cell))
+    except ValueError:
+        if not (parts := _DATE_AND_TIME.fullmatch(cell)):
+            raise
+    hour = int(parts["hour"] or 0)
+    if parts["half"]:
+        hour = hour % 12 + (12 if parts["half"].upper() == "PM" else 0)
+    zone = parts["offset"] or ("Z" if parts["zone"] else "")
+    day = _date(parts["date"], order)
+    return _seconds(datetime.fromisoformat(f"{day}T{hour:02}{parts['rest'] or ''}{zone}"))
+
+
+def _read_while_possible(
+    cells: Sequence[str], read: Callable[[str], Time]
+) -> tuple[Floats, Clock | None]:
+    """Stops at the first cell that cannot be read, or is on another clock than those before."""
+    seconds, first = np.empty(len(cells)), None
+    for row, cell in enumerate(cells):
+        try:
+            seconds[row], clock = read(cell) if cell else (np.nan, first)
+        except (ValueError, OverflowError, re.error):
+            return seconds[:row], first
+        if clock != (first := first or clock):
+            return seconds[:row], first
+    return seconds, first
+
+
+def read_times(
+    cells: Sequence[str], form: str | None, place: Callable[[int], str]
+) -> tuple[Floats, Clock | None]:
+    """Seconds for each cell (NaN where empty), and their clock."""
+    if form:
+        seconds, clock = _read_while_possible(cells, lambda c: _seconds(datetime.strptime(c, form)))
+        problem = "does not match data.time_format"
+    else:
+        seconds, clock = _read_while_possible(cells, lambda cell: _recognise(cell, ()))
+        problem = (
+            "is not a time, or is written unlike those above it; mend it or set data.time_format"
+        )
+    if not form and len(seconds) < len(cells):
+        (seconds, clock), (rival, _) = sorted(
+            (
+                _read_while_possible(cells, functools.partial(_recognise, order=order))
+                for order in (_DAY_FIRST, _MONTH_FIRST)
+            ),
+            key=lambda reading: -len(reading[0]),
+        )
+        if len(rival) == len(cells) and (differs := np.abs(seconds - rival) > 0).any():
+            row = int(differs.argmax())
+            raise bad_cell(
+                place(row),
+                cells[row],
+                "could have the day or the month first; set data.time_format, "
+                "such as '%d/%m/%Y %H:%M' or '%m/%d/%Y %H:%M'",
+            )
+    if len(seconds) < len(cells):
+        raise bad_cell(place(len(seconds)), cells[len(seconds)], problem)
+    return seconds, clock

@@ -1,0 +1,187 @@
+import pickle
+from pathlib import Path
+from typing import Any
+
+import pytest
+import torch
+
+from fedmq.data_settings import DataSettings
+from fedmq.learning.userdata import DataError, Schema, open_source, read_for_prediction
+from tests.userdata.helpers import everything, load, write
+
+CLEAN = "größe,load,kind\n1.5,1200,café\n-2.25,30,tea\n3.125,4,café\n"
+GERMAN = CLEAN.replace(",", ";").replace(".", ",")
+SAVED = {
+    "clean": CLEAN,
+    "bom": CLEAN.encode("utf-8-sig"),
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "utf-16": CLEAN.replace(",", "\t").encode("utf-16"),
+    "latin-1": CLEAN.encode("latin-1"),
+    "semicolons": GERMAN,
+    "thousands": CLEAN.replace("1200", '"1,200.0"'),
+    "spaced thousands": GERMAN.replace("1200", "1\u00a0200"),
+    "title": "Drinks, by kind\nkind,,\n\n" + CLEAN,
+    "blank rows": CLEAN.replace("\n", "\n\n,,\n  \n"),
+    "spaces": CLEAN.replace(",", " , ").replace("\n", " \n"),
+    "header case": CLEAN.replace("load,kind", "LOAD,Kind"),
+    "quotes": CLEAN.replace("tea", '"tea"').replace("30", ' "30" '),
+    "trailing delimiter": CLEAN.replace("\n", ",\n"),
+    "row numbers": "".join(f"{n or ''},{row}\n" for n, row in enumerate(CLEAN.splitlines())),
+    "header again": CLEAN.replace("tea\n", "tea\n# restarted\ngröße,load,kind\n"),
+    "no final newline": CLEAN.rstrip(),
+    "power cut": CLEAN + "4.5,1\0\0\0",
+    "cut in quotes": CLEAN + '4.5,1,"te',
+    "cut in a character": (CLEAN + "é").encode()[:-1],
+}
+
+
+@pytest.mark.parametrize("content", SAVED.values(), ids=SAVED)
+def test_tables_as_people_save_them(tmp_path: Path, content: str | bytes) -> None:
+    clean = load(write(tmp_path / "clean.csv", CLEAN), label="kind")
+    saved = load(write(tmp_path / "saved.csv", content), label="kind")
+    assert saved.inputs() == [[1.5, 1200], [-2.25, 30], [3.125, 4]]
+    assert saved.labels() == ["café", "tea", "café"]
+    assert torch.equal(everything(saved.training)[0], everything(clean.training)[0])
+
+
+@pytest.mark.parametrize(
+    ("cell", "mend"),
+    [
+        ("secret", "data.ignore"),
+        ("nan", "data.empty_values"),
+        ("-inf", "data.empty_values"),
+        ("1e999", "not a number"),
+        ("1_000", "not a number"),
+        ("12 kg", "not a number"),
+        ('"1,234"', "data.decimal"),
+        ('"7,5"', "data.decimal"),
+    ],
+)
+def test_a_bad_cell_is_placed_and_redacted(tmp_path: Path, cell: str, mend: str) -> None:
+    path = write(tmp_path / "t.csv", f"Title\n\na,b,y\n1.5,2,p\n\n3,{cell},q\n")
+    with pytest.raises(DataError) as caught:
+        load(path, label="y")
+    error = pickle.loads(pickle.dumps(caught.value))
+    assert str(error).startswith(f"{path}, row 6, column 'b': {cell.strip(chr(34))!r} ")
+    assert error.redacted.startswith(f"{path}, row 6, column 'b': the value ")
+    assert mend in error.redacted
+    assert cell.strip('"') not in error.redacted.removeprefix(str(path))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("a,y\n1,p\n,q\n", "row 3, column 'a' is empty.*data.empty"),
+        ("a;y\n1.234;p\n5;q\n", "row 2, column 'a'.*data.decimal"),
+        ("a;y\n1,234;p\n5;q\n", "row 2, column 'a'.*data.decimal"),
+        ("a,y\n1,5,p\n2,q\n", "row 2 has 3 cells"),
+        ("a,b,y\n1,p\n2,3,q\n", "row 2 has 2 cells"),
+        ('a,y\n1,"p\n2,q\n', "row 2: a quote is never closed"),
+        ("a,A,y\n1,2,p\n", "two columns named"),
+        ("a,,y\n1,2,p\n", "row 2, column 2.*does not name"),
+        ("a,yy\n1,p\n", "no column 'y'; did you mean 'yy'"),
+        ("a,y\n1,2.5\n2,n/a\n3,4.5\n", "row 3, column 'y': 'n/a' is text among numeric"),
+        ("y\np\nq\n", "no input column"),
+        ("a,y\n", "no sample to train on"),
+        ("", "has no rows"),
+        ("PK\3\4\0\0x\n", "as text"),
+    ],
+)
+def test_bad_tables(tmp_path: Path, content: str, message: str) -> None:
+    with pytest.raises(DataError, match=message):
+        load(write(tmp_path / "t.csv", content), label="y")
+
+
+def test_a_row_that_holds_the_label_s_name_is_not_the_header(tmp_path: Path) -> None:
+    loaded = load(write(tmp_path / "t.csv", ",a,y\n0,5,n\n1,6,y\n2,7,n\n"), label="y")
+    assert loaded.labels() == ["n", "y", "n"]
+
+
+def test_a_missing_header_does_not_leak_the_first_row(tmp_path: Path) -> None:
+    with pytest.raises(DataError, match="secret") as caught:
+        load(write(tmp_path / "t.csv", "1,secret\n2,secret\n"), label="y")
+    assert "secret" not in caught.value.redacted
+
+
+@pytest.mark.parametrize(
+    ("content", "settings", "first"),
+    [
+        ("a;y\n1,234;p\n5;q\n", {"decimal": ","}, 1.234),
+        ("a;y\n1,234;p\n5;q\n", {"decimal": "."}, 1234),
+        ("a;y\n1,234;p\n5,5;q\n", {}, 1.234),
+        ("a,y\n1.234,p\n5,q\n", {}, 1.234),
+        ("a y\n7 p\n5 q\n", {"delimiter": " "}, 7),
+        ("a,y\n7,p\n5,q\n".encode("utf-16-le"), {"encoding": "utf-16-le"}, 7),
+    ],
+)
+def test_what_settles_ambiguity(
+    tmp_path: Path, content: str | bytes, settings: dict[str, Any], first: float
+) -> None:
+    assert load(write(tmp_path / "t.csv", content), label="y", **settings).inputs()[0] == [first]
+
+
+@pytest.mark.parametrize(
+    ("policy", "expected"),
+    [("drop", [2, 7, 3]), ("previous", [2, 2, 7, 7, 3]), ("mean", [4, 2, 4, 7, 4, 3])],
+)
+def test_empty_cells(tmp_path: Path, policy: str, expected: list[int]) -> None:
+    path = write(tmp_path / "t.csv", "a,y\n,p\n2,q\nNaN,p\n7,q\n-999.0,p\n4,\n3,q\n")
+    loaded = load(path, label="y", empty=policy, empty_values="nan,-999")
+    assert [row[0] for row in loaded.inputs()] == expected
+
+
+def numbered(count: int) -> str:
+    return "a,y\n" + "".join(f"{row},{row % 5}\n" for row in range(count))
+
+
+def test_rows_keep_their_side_when_data_is_added(tmp_path: Path) -> None:
+    before = load(write(tmp_path / "b.csv", numbered(100)).parent, label="y", holdout=0.2)
+    source = open_source(tmp_path, before.schema.settings)
+    stamp = source.stamp()
+    source.describe()
+    assert source.stamp() == stamp
+    write(tmp_path / "b.csv", numbered(150))
+    assert source.stamp() != stamp
+    write(tmp_path / "a.csv", "y,A\n1,1000\n2,1001\n")
+    training, held_out = source.load(before.schema)
+
+    assert len(training) + len(held_out) == 152
+    assert abs(len(before.held_out) - 20) <= 1
+    assert set(before.labels(before.held_out)) == set("01234")
+    assert [row for row in before.inputs(held_out) if row[0] < 100] == before.inputs(
+        before.held_out
+    )
+
+
+def test_a_table_of_several_chunks(tmp_path: Path) -> None:
+    content = numbered(30_000).replace(",", ";") + "0,5;1\n"
+    loaded = load(write(tmp_path / "t.csv", content), label="y")
+    assert [round(row[0], 1) for row in loaded.inputs()] == [*range(30_000), 0.5]
+
+
+def test_a_class_first_seen_after_agreement(tmp_path: Path) -> None:
+    schema = load(path := write(tmp_path / "t.csv", CLEAN), label="kind").schema
+    write(path, CLEAN + "1,2,juice\n")
+    with pytest.raises(DataError, match="row 5, column 'kind': 'juice' is not one of") as caught:
+        open_source(path, schema.settings).load(schema)
+    assert "juice" not in caught.value.redacted
+
+
+def test_prediction_needs_only_the_saved_schema(tmp_path: Path) -> None:
+    trained = load(write(tmp_path / "t.csv", CLEAN), label="kind")
+    schema = Schema.model_validate_json(trained.schema.model_dump_json())
+    new = write(tmp_path / "new.csv", "note;LOAD;Größe\nhi;1200;1,5\n\nho;4;3,125\n")
+    names, part = read_for_prediction(new, schema)
+    assert names == ["2", "4"]
+    assert torch.equal(everything(part)[0], everything(trained.training)[0][[0, 2]])
+    with pytest.raises(DataError, match="no column 'load'"):
+        read_for_prediction(write(new, "größe\n1\n"), schema)
+
+
+def test_nothing_to_read(tmp_path: Path) -> None:
+    for path in (tmp_path, tmp_path / "no" / "such.csv", tmp_path / "*.csv"):
+        with pytest.raises(DataError, match=r"holds no|No file"):
+            open_source(path, DataSettings(label="y"))
+    with pytest.raises(DataError, match=r"data\.label"):
+        open_source(write(tmp_path / "t.csv", CLEAN), DataSettings())
