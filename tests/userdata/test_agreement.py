@@ -72,7 +72,8 @@ def test_classes_or_quantities(
         ([table("pq"), table([1, 2])], {}, "text on pi0 but numbers on pi1"),
         ([table([*range(30)] * 4)], {}, "classes or quantities"),
         ([table(range(15)), table([*range(15, 30)] * 2)], {}, "classes or quantities"),
-        ([table(["cat"]), table(["Cat"])], {}, "differ only in case"),
+        ([table(["cat"]), table(["Cat"])], {}, "look like one class"),
+        ([table(["cat", "cat."])], {}, "look like one class"),
         ([table("pp")], {}, "names 1"),
         ([table("pq")], {"private": True}, "No device has enough samples"),
         (

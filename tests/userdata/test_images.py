@@ -46,7 +46,9 @@ def test_images_are_read_as_a_viewer_shows_them(tmp_path: Path) -> None:
     settings = DataSettings(image_size=2, grayscale=True)
     exif = Image.Exif()
     exif[0x0112] = 6  # turn clockwise
-    turned = save(tmp_path / "a.png", Image.fromarray(np.uint8([[1, 2], [3, 4]])), exif=exif)
+    turned = save(
+        tmp_path / "a.png", Image.fromarray(np.array([[1, 2], [3, 4]], np.uint8)), exif=exif
+    )
     assert decode(turned, settings).tolist() == [[[3, 1], [4, 2]]]
     deep = save(tmp_path / "b.png", Image.fromarray(np.full((2, 2), 0x8000, np.uint16)))
     assert decode(deep, settings).tolist() == [[[128, 128], [128, 128]]]

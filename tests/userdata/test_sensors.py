@@ -91,6 +91,21 @@ def test_without_times_windows_stay_inside_a_file(tmp_path: Path) -> None:
     assert loaded.labels() == ["sit", "walk", "run"]
 
 
+def test_without_times_the_end_of_each_file_is_held_out(tmp_path: Path) -> None:
+    for first, name in ((0, "run"), (10, "walk")):
+        rows = "".join(f"{first + row},{name}\n" for row in range(5))
+        write(tmp_path / f"{name}.csv", f"a,y\n{rows}")
+    loaded = load(tmp_path, label="y", window=2, holdout=0.4)
+    assert loaded.labels() == ["run", "run", "walk", "walk"]
+    assert loaded.inputs(loaded.held_out) == [[[3], [4]], [[13], [14]]]
+
+
+def test_rows_with_one_time_stay_on_one_side(tmp_path: Path) -> None:
+    path = write(tmp_path / "t.csv", "day,a,y\n1,1,p\n2,2,q\n2,3,p\n2,4,q\n")
+    loaded = load(path, label="y", time="day", holdout=0.25)
+    assert loaded.inputs(loaded.held_out) == [[2], [3], [4]]
+
+
 def test_forecasting_a_class_from_its_own_past(tmp_path: Path) -> None:
     path = write(tmp_path / "t.csv", "door\nopen\nshut\nshut\n")
     loaded = load(path, label="door", window=2, horizon=1)
@@ -156,8 +171,10 @@ def test_ways_to_write_a_time(cell: str) -> None:
 
 
 def test_ambiguous_and_mixed_times() -> None:
-    with pytest.raises(DataError, match=r"^1: '01/02/2024' could have the day.*time_format"):
+    with pytest.raises(DataError, match=r"^1: '01/02/2024' could be more than one.*time_format"):
         read_times(["01/01/2024", "01/02/2024"], None, str)
+    with pytest.raises(DataError, match="could be more than one"):
+        read_times(["24/03/13"], None, str)
     assert read_times(["02/01/1970"], "%d/%m/%Y", str)[0].tolist() == [86400]
     assert read_times(["02/01/1970", "13/01/1970"], None, str)[0].tolist() == [86400, 12 * 86400]
     for second in ("2024-01-01T01:00Z", "12", "soon"):

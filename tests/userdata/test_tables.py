@@ -80,7 +80,7 @@ def test_a_bad_cell_is_placed_and_redacted(tmp_path: Path, cell: str, mend: str)
         ('a,y\n1,"p\n2,q\n', "row 2: a quote is never closed"),
         ("a,A,y\n1,2,p\n", "two columns named"),
         ("a,,y\n1,2,p\n", "row 2, column 2.*does not name"),
-        ("a,yy\n1,p\n", "no column 'y'; did you mean 'yy'"),
+        ("a,b\n1,p\n", "no column 'y'; row 1 has a, b"),
         ("a,y\n1,2.5\n2,n/a\n3,4.5\n", "row 3, column 'y': 'n/a' is text among numeric"),
         ("y\np\nq\n", "no input column"),
         ("a,y\n", "no sample to train on"),
@@ -96,6 +96,12 @@ def test_bad_tables(tmp_path: Path, content: str, message: str) -> None:
 def test_a_row_that_holds_the_label_s_name_is_not_the_header(tmp_path: Path) -> None:
     loaded = load(write(tmp_path / "t.csv", ",a,y\n0,5,n\n1,6,y\n2,7,n\n"), label="y")
     assert loaded.labels() == ["n", "y", "n"]
+
+
+def test_a_total_is_not_a_sample(tmp_path: Path, caplog: pytest.LogCaptureFixture) -> None:
+    path = write(tmp_path / "t.csv", "id,a,y\nn1,1,2.5\nn2,2,3.5\nTotal,3,6\n")
+    assert load(path, label="y", ignore="id").labels() == [2.5, 3.5]
+    assert "row 4 sums up other rows" in caplog.text
 
 
 def test_a_missing_header_does_not_leak_the_first_row(tmp_path: Path) -> None:

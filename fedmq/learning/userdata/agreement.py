@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from fedmq.data_settings import DataSettings
 from fedmq.learning.userdata.errors import DataError
-from fedmq.learning.userdata.names import class_name, column_key, natural_order
+from fedmq.learning.userdata.names import class_key, class_name, column_key, natural_order
 from fedmq.learning.userdata.schema import (
     GAP_FACTOR,
     MOST_CODES,
@@ -148,9 +148,9 @@ def _classes(devices: Devices, settings: DataSettings) -> tuple[str, ...]:
         classes = sorted(found, key=natural_order)
         spellings: dict[str, str] = {}
         for label in classes:
-            if (other := spellings.setdefault(label.casefold(), label)) != label:
+            if (other := spellings.setdefault(class_key(label), label)) != label:
                 raise DataError(
-                    f"The classes {other!r} and {label!r} differ only in case; "
+                    f"The classes {other!r} and {label!r} look like one class; "
                     "set data.classes to a list with one of them, or with both."
                 )
     if not 2 <= len(classes) <= MOST_NAMES:

@@ -20,6 +20,7 @@ Row = tuple[int, list[str]]  # the line on which it starts, and its cells
 _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
 _DECIMALS = re.compile(r"[+-]?[0-9]*[.,]([0-9]+)")
 _HEADER_WITHIN = 100  # rows
+_SUMMARIES = {"total", "totals", "subtotal", "grand total", "sum"}
 _MARKS = (
     (codecs.BOM_UTF8, "utf-8"),
     ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
@@ -84,7 +85,7 @@ class CsvFile:
         for name in columns:
             if column_key(name) not in self.keys:
                 problem = f"{self.path} has no column {name!r}"
-                nearest = difflib.get_close_matches(name, self.header, n=1)
+                nearest = difflib.get_close_matches(name, self.header, n=1, cutoff=0.75)
                 mend = "check data.label, data.time and data.delimiter"
                 found = f"row {self._header_line} has {', '.join(self.header[:20])}"
                 # In a file without a header, these "names" are a sample.
@@ -134,6 +135,10 @@ class CsvFile:
                 continue
             is_open = following is None and self._ends_open
             if is_open and not self._keeps_open_line(row, width, above, used):
+                continue
+            if 0 not in used and cells[0].strip(" :").casefold() in _SUMMARIES:
+                # Its other cells are numbers, so nothing else would tell it from a sample.
+                log.warning("%s sums up other rows; it is left out.", self.place(line))
                 continue
             if len(cells) < width or "".join(cells[width:]).strip():
                 raise DataError(

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fedmq.data_settings import DataSettings
 from fedmq.learning.userdata.errors import bad_cell
-from fedmq.learning.userdata.names import NUMBER, class_name, tidy
+from fedmq.learning.userdata.names import NUMBER, class_key, class_name, tidy
 from fedmq.learning.userdata.schema import MOST_CODES, Floats, LabelKind, Mask, Schema
 
 
@@ -74,13 +74,13 @@ class Labels:
             self._require_numbers("is not a number; mend it or list it in data.empty_values")
             return schema.target_scale.apply(self.numbers)
         exact = {name: number for number, name in enumerate(schema.classes or ())}
-        folded = {name.casefold(): number for name, number in exact.items()}
+        folded = {class_key(name): number for name, number in exact.items()}
         known: dict[str | float, int] = {"": -1}
         labels = np.where(self.is_number, self.numbers[:, 0], self.texts).tolist()
         for row, label in enumerate(labels):
             if label not in known:
                 name = class_name(label)
-                if (number := exact.get(name, folded.get(name.casefold()))) is None:
+                if (number := exact.get(name, folded.get(class_key(name)))) is None:
                     raise bad_cell(
                         self.place(row),
                         name,

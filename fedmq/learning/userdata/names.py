@@ -23,6 +23,11 @@ def class_name(label: str | float) -> str:
     return str(int(number)) if number.is_integer() else repr(number)
 
 
+def class_key(name: str) -> str:
+    """The same for class names that are probably one class typed in two ways."""
+    return unicodedata.normalize("NFKC", name).casefold().rstrip(".,;") or name
+
+
 def natural_order(name: str) -> tuple[bool, float, list[str], str]:
     """A sort key: numbers by value, then text with "day2" before "day10"."""
     if NUMBER.fullmatch(name):

@@ -232,7 +232,7 @@ def _in_time_order(table: Table, settings: DataSettings) -> Table:
         ]
 
     kept, first_files = 0, {}
-    for at in np.flatnonzero(is_tied):
+    for at in map(int, np.flatnonzero(is_tied)):
         row = order[at]
         if not is_tied[at - 1]:
             kept = at - 1

@@ -23,10 +23,14 @@ _DATE_AND_TIME = re.compile(
     r"(?P<half>[AP]M)?\s*(?P<zone>Z|UTC|GMT)?\s*(?P<offset>[+-][\d:]+)?)?",
     re.IGNORECASE,
 )
-_CLEAR_DATES = ("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%d.%m.%Y", "%d.%m.%y", "%d-%b-%Y", "%d-%b-%y")
+_CLEAR_DATES = ("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%d.%m.%Y", "%d-%b-%Y", "%d-%b-%y")
 _WORDED_DATES = ("%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y", "%a, %d %b %Y")
-_DAY_FIRST = ("%d/%m/%Y", "%d/%m/%y", "%d-%m-%Y")
-_MONTH_FIRST = ("%m/%d/%Y", "%m/%d/%y", "%m-%d-%Y")
+# Rival readings of the other dates: a file is read only if the rivals that fit it all agree.
+_ORDERS = (
+    ("%d/%m/%Y", "%d/%m/%y", "%d-%m-%Y", "%d-%m-%y", "%d.%m.%y"),
+    ("%m/%d/%Y", "%m/%d/%y", "%m-%d-%Y", "%m-%d-%y"),
+    ("%y/%m/%d", "%y-%m-%d", "%y.%m.%d"),
+)
 
 
 def _seconds(moment: datetime) -> Time:
@@ -97,21 +101,18 @@ def read_times(
             "is not a time, or is written unlike those above it; mend it or set data.time_format"
         )
     if not form and len(seconds) < len(cells):
-        (seconds, clock), (rival, _) = sorted(
-            (
-                _read_while_possible(cells, functools.partial(_recognise, order=order))
-                for order in (_DAY_FIRST, _MONTH_FIRST)
-            ),
-            key=lambda reading: -len(reading[0]),
-        )
-        if len(rival) == len(cells) and (differs := np.abs(seconds - rival) > 0).any():
-            row = int(differs.argmax())
-            raise bad_cell(
-                place(row),
-                cells[row],
-                "could have the day or the month first; set data.time_format, "
-                "such as '%d/%m/%Y %H:%M' or '%m/%d/%Y %H:%M'",
-            )
+        readers = [functools.partial(_recognise, order=order) for order in _ORDERS]
+        readings = [_read_while_possible(cells, read) for read in readers]
+        seconds, clock = max(readings, key=lambda reading: len(reading[0]))
+        for rival, _ in readings:
+            if len(rival) == len(cells) and (differs := np.abs(seconds - rival) > 0).any():
+                row = int(differs.argmax())
+                raise bad_cell(
+                    place(row),
+                    cells[row],
+                    "could be more than one date; set data.time_format, "
+                    "such as '%d/%m/%Y %H:%M' or '%m/%d/%Y %H:%M'",
+                )
     if len(seconds) < len(cells):
         raise bad_cell(place(len(seconds)), cells[len(seconds)], problem)
     return seconds, clock

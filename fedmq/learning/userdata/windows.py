@@ -1,7 +1,6 @@
 """A table's rows as samples: single rows or sliding windows, and the hold-out."""
 
 import logging
-import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -44,7 +43,7 @@ class _Series:
         )
         self.has_label = self.labels.is_number | self.labels.is_text
         self.interval = interval
-        self.rows = np.arange(len(table.line))
+        self.rows: Indices = np.arange(len(table.line))
         self._starts = self._find_gaps()
         self.usable = self._find_usable()
         starts = self._starts | ~self.usable | np.roll(~self.usable, 1)
@@ -55,9 +54,9 @@ class _Series:
         """The rows that do not continue the one before."""
         table, settings = self.table, self._settings
         if not settings.time or not settings.window:
-            return np.diff(table.file, prepend=-1) != 0
+            return np.diff(table.file, prepend=-1).astype(bool)
         steps = np.diff(table.seconds)
-        starts = self.rows == 0
+        starts: Mask = self.rows == 0
         if settings.gaps == "ignore" or not len(steps):
             return starts
         if settings.max_gap is None:
@@ -137,7 +136,7 @@ class TableSamples(Samples):
         start = series.rows - reach - series.run_start
         is_sample = series.usable & series.has_label & (start >= 0) & (start % settings.stride == 0)
         if settings.time or settings.window:
-            cut = _cut(table, settings.holdout)
+            cut = _cuts(table, settings)
             self._is_training = series.rows < cut
             # A forecast may look back into the training part, as it will in use, but is made
             # after the last label trained on. Other windows share no row with training.
@@ -158,15 +157,16 @@ class TableSamples(Samples):
         return self._series.inputs(schema)
 
 
-def _cut(table: Table, holdout: float) -> int:
-    """The first held-out row. Rows with the same time stay together."""
-    count = len(table.line)
-    cut = count - math.floor(count * holdout + 1e-9)
-    if cut == count or np.isnan(table.seconds[cut]):
-        return cut
-    return int(np.searchsorted(table.seconds, table.seconds[cut])) or int(
-        np.searchsorted(table.seconds, table.seconds[cut], side="right")
-    )
+def _cuts(table: Table, settings: DataSettings) -> Indices:
+    """For each row, the first held-out row of its recording: all the log, or its own file."""
+    recording = np.zeros_like(table.file) if settings.time else table.file
+    counts = np.bincount(recording)
+    cuts = np.cumsum(counts) - np.floor(counts * settings.holdout + 1e-9).astype(np.intp)
+    if settings.time and len(cuts) and cuts[0] < len(recording):
+        # Rows with the same time stay together, and the earliest always train.
+        tied = np.flatnonzero(table.seconds == table.seconds[cuts[0]])
+        cuts[0] = tied[0] or tied[-1] + 1
+    return cuts[recording]
 
 
 def unlabelled(files: list[Path], schema: Schema) -> tuple[list[str], Inputs, Indices]:
@@ -179,6 +179,6 @@ def unlabelled(files: list[Path], schema: Schema) -> tuple[list[str], Inputs, In
     ends = np.flatnonzero(series.usable & fits & in_step)
     names = [
         table.time_texts[end] or (table.place(end) if len(files) > 1 else str(table.line[end]))
-        for end in ends
+        for end in ends.tolist()
     ]
     return names, series.inputs(schema), ends + settings.horizon
