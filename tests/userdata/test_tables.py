@@ -161,9 +161,9 @@ def test_rows_keep_their_side_when_data_is_added(tmp_path: Path) -> None:
 
 
 def test_a_table_of_several_chunks(tmp_path: Path) -> None:
-    content = numbered(30_000).replace(",", ";") + "0,5;1\n"
+    content = numbered(1000).replace(",", ";") + "0,5;1\n"
     loaded = load(write(tmp_path / "t.csv", content), label="y")
-    assert [round(row[0], 1) for row in loaded.inputs()] == [*range(30_000), 0.5]
+    assert [round(row[0], 1) for row in loaded.inputs()] == [*range(1000), 0.5]
 
 
 def test_a_class_first_seen_after_agreement(tmp_path: Path) -> None:

@@ -19,8 +19,9 @@ from fedmq.learning.userdata.numerals import AmbiguousNumberError, Numerals
 from fedmq.learning.userdata.schema import Floats, Indices
 from fedmq.learning.userdata.times import Clock, read_times
 
-# Cells are converted this many at a time, so that few of them are ever Python strings.
-_CHUNK_CELLS = 50_000
+# Rows are converted this many at a time, so that few cells are ever Python strings. More rows
+# alive at once wake the garbage collector, whose passes lengthen as the table grows.
+_CHUNK_ROWS = 256
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ class _Reader:
         blocks, lines = [np.empty((0, len(numeric)))], [np.empty(0, np.intp)]
         texts: list[str] = []
         times: list[str] = []
-        while chunk := list(islice(rows, 1 + _CHUNK_CELLS // len(csv.header))):
+        while chunk := list(islice(rows, _CHUNK_ROWS)):
             lines.append(np.array([line for line, _ in chunk]))
             cells = list(zip(*(cells for _, cells in chunk), strict=True))
             self._check_unnamed(cells, lines[-1])
