@@ -10,14 +10,25 @@ from fedmq.concurrency import now
 _FIRST_DELAY_SECONDS = 0.1
 LONGEST_DELAY_SECONDS = 4.0
 
+NO_WILL = ("", b"")
+MOVING = "the connection is moving to another interface"
+
+
+class Obstacle(str):
+    """A reason for having no connection to a broker that is there, such as a wrong clock."""
+
 
 class ConnectionLost(Exception):
-    """A connection ended or could not be made. The text says why."""
+    """A connection ended or could not be made."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason
 
 
 class Listener(Protocol):
     def will(self) -> tuple[str, bytes]:
-        """The topic and payload of the last will for the next connection."""
+        """The topic and payload of the last will for the next connection, or `NO_WILL`."""
 
     def connected(self) -> None: ...
 
@@ -37,6 +48,8 @@ class Bus(ABC):
 
     def __init__(self, address: str, jitter: random.Random | None = None) -> None:
         self.address = address
+        self.retains = True
+        """False where the broker forbids retained messages: `retain` is then ignored."""
         self._filters: dict[str, None] = {}
         self._jitter = jitter or random.Random()
 
@@ -48,7 +61,9 @@ class Bus(ABC):
             try:
                 await self._stay_connected(listener)
             except ConnectionLost as lost:
-                listener.disconnected(str(lost))
+                listener.disconnected(lost.reason)
+                if lost.reason == MOVING:
+                    continue
             if now() - began > LONGEST_DELAY_SECONDS:
                 delay = _FIRST_DELAY_SECONDS
             await asyncio.sleep(delay * self._jitter.uniform(0.5, 1))

@@ -19,7 +19,7 @@ from fedmq.protocol import messages
 from fedmq.protocol.limits import ProtocolError
 from fedmq.protocol.messages import Message, Presence
 from fedmq.protocol.topics import Route, Topics
-from fedmq.transport.bus import Bus
+from fedmq.transport.bus import MOVING, Bus, Obstacle
 from fedmq.transport.throttle import Throttle
 
 log = logging.getLogger(__name__)
@@ -28,6 +28,7 @@ S = TypeVar("S", bound=Presence)
 T = TypeVar("T")
 
 _ECHO_SECONDS = 1.0
+_ECHOES_MISSED = 5
 _RIVAL_SECONDS = 2.0
 
 
@@ -89,7 +90,7 @@ class Endpoint(Generic[S]):
             await self.online.wait()
             self.announce()
             attempts += 1
-            if not await wait_for(self._echoed, _ECHO_SECONDS) and attempts == 10:
+            if not await wait_for(self._echoed, _ECHO_SECONDS) and attempts == _ECHOES_MISSED:
                 log.warning(
                     "The broker does not pass messages on %s; check its ACL and --prefix.",
                     self._topic,
@@ -125,7 +126,10 @@ class Endpoint(Generic[S]):
             self.background.guard(self._party.connected)
 
     def disconnected(self, reason: str) -> None:
-        if self.problem is None and not self.quiet:
+        if isinstance(reason, Obstacle):
+            if reason != self.problem and not self.quiet:
+                log.warning("The broker at %s cannot be used yet: %s.", self.bus.address, reason)
+        elif self.problem in (None, MOVING) and reason != MOVING and not self.quiet:
             log.warning("No broker at %s (%s); trying again.", self.bus.address, reason)
         self.problem = reason
         self.online.clear()

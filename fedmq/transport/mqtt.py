@@ -8,46 +8,90 @@ import asyncio
 import logging
 import math
 import secrets
-import socket
-import ssl
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any, NoReturn
 
 import aiomqtt
 
-from fedmq.concurrency import cancel
+from fedmq.concurrency import cancel, now, race
+from fedmq.errors import InputError
 from fedmq.transport.address import Address
-from fedmq.transport.bus import Bus, ConnectionLost, Listener
+from fedmq.transport.bus import MOVING, NO_WILL, Bus, ConnectionLost, Listener, Obstacle
+from fedmq.transport.client import Client
+from fedmq.transport.diagnosis import Diagnosis, Kind, diagnose
+from fedmq.transport.tenure import Tenure
+from fedmq.transport.throttle import Throttle
+from fedmq.transport.tls import tls_context
+
+log = logging.getLogger(__name__)
 
 KEEPALIVE_SECONDS = 30
 _CONNECT_SECONDS = 10
 _FLUSH_SECONDS = 2
 # aiomqtt walks all its pending calls on each new one, so a long queue has to wait outside it.
 _PENDING_CALLS = 64
+_SUBSCRIPTION_DENIED = 0x80
 
 # What aiomqtt and paho log about a lost connection, the listener says better.
 _library_log = logging.getLogger("fedmq.mqtt")
 _library_log.setLevel(logging.CRITICAL)
 
 
+class Refused(InputError):
+    """The broker and these credentials do not go together, and trying again will not help."""
+
+
 class MqttBus(Bus):
     def __init__(self, address: Address) -> None:
         super().__init__(str(address))
+        self.retains = address.retain
         self._broker = address
+        self._tls = tls_context(address)
         # Unique, so that twins do not evict each other; kept across connections, so that the
         # broker fires an old connection's will before the new one speaks.
-        self._client_id = f"fedmq-{secrets.token_hex(8)}"
-        self._client: aiomqtt.Client | None = None
+        self._client_id = address.client_id or f"fedmq-{secrets.token_hex(8)}"
+        self._client: Client | None = None
         self._calls: set[asyncio.Task[Any]] = set()
+        self._warnings = Throttle(log)
+        self._accepted = False
+        self._tenure = Tenure() if address.identified else None
+        self._wanted_interface: str | None = None
+        self._moving = asyncio.Event()
+
+    @property
+    def interface(self) -> str | None:
+        """What the connection is bound to. None on the default route, or without a connection."""
+        return self._client.interface if self._client else None
+
+    @property
+    def local_address(self) -> tuple[str, int] | None:
+        """The IP address and port of this end of the connection, while there is one."""
+        return self._client.local_address if self._client else None
+
+    def bind(self, interface: str | None) -> None:
+        """Reconnect through `interface`, or by the default route, without firing the will.
+
+        Each later connection tries `interface` first, and falls back to the default route.
+        """
+        if interface != self._wanted_interface or (self._client and interface != self.interface):
+            self._wanted_interface = interface
+            self._moving.set()
 
     def publish(self, topic: str, payload: bytes, *, retain: bool = False) -> None:
         if self._client:
+            retain = retain and self.retains
             self._call(self._client.publish(topic, payload, retain=retain, timeout=math.inf))
 
     def _subscribe(self, filters: tuple[str, ...]) -> None:
         if self._client and filters:
-            self._call(self._client.subscribe([(name, 0) for name in filters], timeout=math.inf))
+            self._call(self._subscribe_and_check(self._client, filters))
+
+    async def _subscribe_and_check(self, client: Client, filters: tuple[str, ...]) -> None:
+        codes = await client.subscribe([(name, 0) for name in filters], timeout=math.inf)
+        for name, code in zip(filters, codes, strict=False):
+            if code == _SUBSCRIPTION_DENIED:
+                self._warnings.warn(name, f"The broker's ACL forbids reading {name}.")
 
     def _unsubscribe(self, filters: tuple[str, ...]) -> None:
         if self._client:
@@ -66,53 +110,124 @@ class MqttBus(Bus):
                 task.result()
 
     async def _stay_connected(self, listener: Listener) -> NoReturn:
+        self._moving.clear()
+        client, began = self._new_client(listener), None
         try:
-            async with self._new_client(listener) as client:
+            async with client:
+                began = now()
                 await self._serve(client, listener)
         except (aiomqtt.MqttError, OSError) as error:
-            reason = _explain(error)
+            diagnosis = diagnose(error, self._broker)
         else:
-            reason = "the connection was closed"
+            diagnosis = Diagnosis(Kind.NETWORK, "the connection was closed")
+        finally:
+            client.close()
         if (task := asyncio.current_task()) and task.cancelling():
             raise asyncio.CancelledError  # Failing to disconnect must not undo a cancellation.
-        raise ConnectionLost(reason)
+        if began is None:
+            self._failed(diagnosis)
+        elif self._moving.is_set():
+            raise ConnectionLost(MOVING)
+        elif self._tenure:
+            self._tenure.lost(now() - began)
+            if self._tenure.forfeit:
+                raise Refused(
+                    f"The broker at {self.address} keeps closing this connection, as it does when "
+                    "another process is already running with the same credentials (a cloned SD "
+                    "card? a second server?), so this one stops; end the other, or give each its "
+                    "own join file."
+                )
+            if self._tenure.challenged:
+                raise ConnectionLost(
+                    "it keeps closing the connection, so another process may be using the same "
+                    "credentials"
+                )
+        raise ConnectionLost(diagnosis.reason)
 
-    async def _serve(self, client: aiomqtt.Client, listener: Listener) -> None:
+    def _failed(self, diagnosis: Diagnosis) -> None:
+        """Give up on what cannot mend itself. What worked before may, unless it was revoked."""
+        kind, reason = diagnosis
+        if self._tenure:
+            self._tenure.unreachable()
+        if self._accepted:
+            final = kind is Kind.CREDENTIALS and self._broker.own_broker
+        else:
+            final = kind in (Kind.CREDENTIALS, Kind.CERTIFICATE)
+            if self._broker.retain and not self._broker.own_broker:
+                # A broker that forbids retained messages hangs up on a retained will.
+                self.retains = not (self.retains and kind is Kind.UNANSWERED)
+        if final:
+            raise Refused(f"The broker at {self.address} cannot be used: {reason}.")
+        if kind in (Kind.CLOCK, Kind.CERTIFICATE, Kind.CREDENTIALS):
+            raise ConnectionLost(Obstacle(reason))
+
+    async def _serve(self, client: Client, listener: Listener) -> None:
         if (task := asyncio.current_task()) and task.cancelling():
             return  # Python 3.11's wait_for drops a cancellation that meets the CONNACK.
-        self._client = client
+        if not self._accepted and self.retains != self._broker.retain:
+            log.info("The broker at %s forbids retained messages; doing without.", self.address)
+        self._accepted = True
         client.timeout = _FLUSH_SECONDS
+        if self._tenure and self._tenure.silence:
+            await _keep_silent(client, self._tenure)
+        if self._moving.is_set():
+            return
+        if client.interface_problem:
+            log.warning(
+                "The broker is out of reach through %s (%s); using the default route.",
+                self._wanted_interface,
+                client.interface_problem,
+            )
+        self._client = client
         try:
             self._subscribe(tuple(self._filters))
             listener.connected()
-            await anext(client.messages)  # Nothing is ever queued: this ends with the connection.
+            # Nothing is ever queued: the wait for a message ends with the connection.
+            await race(self._moving.wait(), anext(client.messages))
+            await self._flush()
         except asyncio.CancelledError:
-            if self._calls:
-                await asyncio.wait(self._calls, timeout=_FLUSH_SECONDS)
+            await self._flush()
             raise
         finally:
             self._client = None
             await cancel(self._calls)
 
-    def _new_client(self, listener: Listener) -> aiomqtt.Client:
+    async def _flush(self) -> None:
+        if self._calls:
+            await asyncio.wait(self._calls, timeout=_FLUSH_SECONDS)
+
+    def _new_client(self, listener: Listener) -> Client:
         """A client serves one connection: a reused one can report success after a refusal."""
-        topic, payload = listener.will()
-        return aiomqtt.Client(
-            self._broker.host,
-            self._broker.port,
-            username=self._broker.username,
-            password=self._broker.password,
-            tls_context=ssl.create_default_context() if self._broker.tls else None,
+        broker, will = self._broker, listener.will()
+        return Client(
+            broker.host,
+            broker.port,
+            self._wanted_interface,
+            username=broker.username,
+            password=broker.password,
+            tls_context=self._tls,
+            transport="websockets" if broker.websocket_path else "tcp",
+            websocket_path=broker.websocket_path,
             identifier=self._client_id,
             clean_session=True,
-            will=aiomqtt.Will(topic, payload, retain=True),
+            will=None if will == NO_WILL else aiomqtt.Will(*will, retain=self.retains),
             keepalive=KEEPALIVE_SECONDS,
             timeout=_CONNECT_SECONDS,
             max_concurrent_outgoing_calls=_PENDING_CALLS,
             queue_type=_handing_to(listener.received),
-            socket_options=[(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)],
             logger=_library_log,
         )
+
+
+async def _keep_silent(client: Client, tenure: Tenure) -> None:
+    try:
+        async with asyncio.timeout(tenure.silence):
+            await anext(client.messages)
+    except TimeoutError:
+        tenure.held()
+    except aiomqtt.MqttError:
+        tenure.evicted()
+        raise
 
 
 def _handing_to(receive: Callable[[str, bytes], None]) -> type[asyncio.Queue[aiomqtt.Message]]:
@@ -123,12 +238,3 @@ def _handing_to(receive: Callable[[str, bytes], None]) -> type[asyncio.Queue[aio
             receive(item.topic.value, item.payload)
 
     return Handover
-
-
-def _explain(error: Exception) -> str:
-    text = str(error)
-    if "iteration" in text:
-        return "the connection was lost"
-    if "timed out" in text:
-        return "it does not answer as an MQTT broker"
-    return text.rpartition("] ")[2]
