@@ -10,8 +10,8 @@ from device_agent.store import Store
 from device_agent.telemetry import Sensors
 from fedmq.executors import ThreadExecutor
 from fedmq.files import own_folder
-from fedmq.protocol.topics import Topics, check_device_name, check_prefix
-from fedmq.transport.address import Address
+from fedmq.security.access import resolve_access
+from fedmq.security.roles import Role
 from fedmq.transport.mqtt import MqttBus
 
 
@@ -21,22 +21,22 @@ def default_state_dir(name: str) -> Path:
 
 
 async def serve(
-    name: str,
+    name: str | None,
     *,
     broker: str | None,
-    prefix: str,
+    join: Path | None,
+    prefix: str | None,
     data_dir: Path | None,
     state_dir: Path | None,
     threads: int | None,
     processor: str,
 ) -> None:
-    check_device_name(name)
-    topics = Topics(check_prefix(prefix))
-    address = Address.parse(broker) if broker else Address()
+    access = resolve_access(Role.DEVICE, broker=broker, join=join, prefix=prefix)
+    name = access.device_name(name)
     folder = (state_dir or default_state_dir(name)).absolute()
     in_use = (
         f"Another agent is already running with the state folder {folder}; "
-        "give this one its own --id and --state-dir."
+        f"give this one its own {'join file' if join else '--id'} and --state-dir."
     )
     with own_folder(folder, in_use):
         async with (
@@ -44,4 +44,5 @@ async def serve(
             WorkerPool(1, threads=threads, processor=processor) as pool,
         ):
             resources = Resources(Store(folder), pool, disk, data_dir and data_dir.absolute())
-            await Agent(name, MqttBus(address), topics, resources, Sensors(lambda: pool.rss)).run()
+            bus = MqttBus(access.address)
+            await Agent(name, bus, access.topics, resources, Sensors(lambda: pool.rss)).run()

@@ -8,11 +8,17 @@ import click
 
 
 @click.command()
-@click.option("--id", "name", required=True, metavar="NAME", help="This device's name.")
+@click.option("--id", "name", metavar="NAME", help="This device's name; not needed with --join.")
+@click.option(
+    "--join",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="This device's join file: its name, broker and credentials.",
+)
 @click.option(
     "--broker", envvar="FEDMQ_BROKER", metavar="URL", help="[default: mqtt://localhost:1883]"
 )
-@click.option("--prefix", default="fedmq/default", metavar="TOPIC", help="The fleet's topics.")
+@click.option("--prefix", metavar="TOPIC", help="The fleet's topics.  [default: fedmq/default]")
 @click.option(
     "--data-dir",
     type=click.Path(file_okay=False, path_type=Path),
@@ -32,7 +38,7 @@ import click
     default="auto",
     help="auto uses CUDA where present.",
 )
-def agent(name: str, **options: Any) -> None:
+def agent(name: str | None, **options: Any) -> None:
     """Serve runs on this device, one after another."""
     from device_agent.daemon import serve
     from fedmq.cli.signals import Interrupted, run_until_signal

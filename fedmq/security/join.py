@@ -1,0 +1,136 @@
+"""The join file: all that one party needs to reach its broker, in TOML."""
+
+import base64
+import json
+import logging
+import re
+import shlex
+import stat
+import tomllib
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import tomli_w
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from fedmq.errors import InputError
+from fedmq.protocol.topics import check_device_name, check_prefix
+from fedmq.security.roles import Role
+from fedmq.transport.address import Address
+from fedmq.transport.tls import tls_context
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+_MOST_BYTES = 1024 * 1024
+_ED25519_BYTES = 32
+
+_Text = Annotated[str | None, Field(min_length=1)]
+_Hidden = Annotated[_Text, Field(repr=False)]
+
+
+class Join(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
+
+    role: Role
+    name: _Text = None
+    """A device's name."""
+    broker: str
+    prefix: str
+    own_broker: bool = False
+    retain: bool = True
+    client_id: _Text = None
+    username: _Text = None
+    password: _Hidden = None
+    probe_password: _Hidden = None
+    update_key: _Text = None
+    """The operator's public Ed25519 key: its raw 32 bytes in base64."""
+    ca: _Hidden = None
+    certificate: _Hidden = None
+    key: _Hidden = None
+
+    @property
+    def address(self) -> Address:
+        shared = {"username", "password", "client_id", "ca", "certificate", "key", "retain"}
+        values = self.model_dump(include=shared)
+        return replace(Address.parse(self.broker), own_broker=self.own_broker, **values)
+
+    def to_toml(self) -> bytes:
+        values = self.model_dump(mode="json", exclude_defaults=True)
+        text = tomli_w.dumps({"format": FORMAT, **values}, multiline_strings=True)
+        return f"# A fedmq join file. It is a secret: keep its mode 0600.\n{text}".encode()
+
+
+def check_join(values: Mapping[str, Any]) -> Join:
+    """Raises `ValueError` with a clause that quotes no secret."""
+    try:
+        join = Join.model_validate(values)
+    except ValidationError as error:
+        problem = error.errors(include_input=False)[0]
+        wording = {"missing": "is missing", "extra_forbidden": "is not a known key"}
+        said = wording.get(problem["type"]) or re.sub(r"^\w+ should", "must", problem["msg"])
+        raise ValueError(f"{str(problem['loc'][0])[:20]} {said}") from None
+    try:
+        address, prefix = join.address, check_prefix(join.prefix)
+        if join.name:
+            check_device_name(join.name)
+    except InputError as error:
+        raise ValueError(f"t{str(error)[1:-1]}") from None
+    faults = {
+        "a device needs a name, and no other role has one": (
+            (join.role is Role.DEVICE) != bool(join.name)
+        ),
+        "credentials do not belong in the broker's URL": "@" in join.broker,
+        "a password needs a user name": join.password and not join.username,
+        "a key needs its client certificate": join.key and not join.certificate,
+        "certificates need a broker at mqtts:// or wss://": (
+            (join.ca or join.certificate) and not address.tls
+        ),
+        "update_key is not 32 bytes in base64": join.update_key and not _is_key(join.update_key),
+    }
+    for fault, found in faults.items():
+        if found:
+            raise ValueError(fault)
+    tls_context(address)
+    return join.model_copy(update={"prefix": prefix})
+
+
+def _is_key(text: str) -> bool:
+    try:
+        return len(base64.b64decode(text, validate=True)) == _ED25519_BYTES
+    except ValueError:
+        return False
+
+
+def read_join(path: Path) -> Join:
+    try:
+        with path.open("rb") as file:
+            raw, mode = file.read(_MOST_BYTES), path.stat().st_mode
+        join = check_join(_parse(raw))
+    except OSError as error:
+        raise InputError(f"The join file {path} cannot be read: {error.strerror}.") from None
+    except ValueError as error:
+        raise InputError(f"The join file {path} cannot be used: {error}.") from None
+    # systemd shows the ACL of a credential that it hands to one service as a group's right.
+    others = stat.S_IRWXO if path.is_relative_to("/run/credentials") else 0o077
+    if mode & others and stat.S_ISREG(mode):
+        log.warning("Other users can read %s; run: chmod 600 %s", path, shlex.quote(str(path)))
+    return join
+
+
+def _parse(raw: bytes) -> dict[str, Any]:
+    try:
+        values = tomllib.loads(raw.decode(json.detect_encoding(raw)))
+    except UnicodeDecodeError:
+        raise ValueError("it is not UTF-8 text; copy it again") from None
+    except tomllib.TOMLDecodeError as error:
+        where = str(error).rpartition("(")[2].rstrip(")")  # The rest may quote a secret.
+        raise ValueError(f"it is not valid TOML {where}; copy it again") from None
+    version = values.pop("format", None)
+    if type(version) is not int:
+        raise ValueError("it names no format, so it is not a join file")
+    if version != FORMAT:
+        raise ValueError(f"it has format {version}, which needs a newer fedmq")
+    return values
