@@ -6,6 +6,7 @@ import click
 
 from fedmq import __version__
 from fedmq.cli.agent import agent
+from fedmq.cli.broker import broker
 from fedmq.cli.data import data
 from fedmq.cli.terminal import VERBOSE, printable, set_up_logging, verbose_option
 from fedmq.cli.train import run, server
@@ -57,5 +58,5 @@ def main() -> None:
     """
 
 
-for command in (run, server, agent, data):
+for command in (run, server, agent, broker, data):
     main.add_command(verbose_option(command))
