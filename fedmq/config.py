@@ -52,7 +52,7 @@ def read_file(path: Path) -> Layer:
     if (version := values.pop("format", FORMAT)) != FORMAT:
         raise InputError(f"{path} has format {version!r}, which needs a newer fedmq.")
     layer = to_layer(values)
-    for name in ("data_dir", "out"):
+    for name in ("data_dir", "join", "out"):
         if isinstance(layer.get(name), str):
             layer[name] = str(path.parent / Path(layer[name]).expanduser())
     return layer
@@ -129,7 +129,7 @@ def resolve(layer: Layer) -> Settings:
             raise unknown_name("setting", name, known)
         section, _, key = name.rpartition(".")
         (nested.setdefault(section, {}) if section else nested)[key] = value
-    for name in ("data_dir", "out"):
+    for name in ("data_dir", "join", "out"):
         if isinstance(nested.get(name), str | Path):
             nested[name] = Path(nested[name]).expanduser()
     return check(Settings, nested)
@@ -188,6 +188,8 @@ def to_toml(settings: Settings) -> str:
         values["iid"] = True
     if settings.broker:
         values["broker"] = str(Address.parse(settings.broker))
+    if settings.join:
+        values["join"] = str(settings.join.absolute())
     if settings.data_dir:
         values["data_dir"] = str(settings.data_dir.resolve())
     if not settings.algorithm.model_extra:

@@ -15,12 +15,14 @@ from device_agent.store import Store
 from device_agent.telemetry import Sensors
 from fedmq import config, resume
 from fedmq.concurrency import race
+from fedmq.errors import InputError
 from fedmq.executors import ThreadExecutor
 from fedmq.processes import raise_open_file_limit
 from fedmq.protocol.topics import Topics
+from fedmq.security.access import resolve_access
+from fedmq.security.roles import Role
 from fedmq.server.observer import Observer
 from fedmq.settings import Settings
-from fedmq.transport.address import Address
 from fedmq.transport.local_broker import answers, local_broker
 from fedmq.transport.mqtt import MqttBus
 
@@ -51,7 +53,12 @@ class Launch:
     def __init__(self, given: config.Layer, *, local: bool) -> None:
         self.settings, self._saved = resolve_settings(given, local=local)
         self.out = self.settings.out or _new_folder()
-        self.address = Address.parse(self.settings.broker) if self.settings.broker else Address()
+        broker, join, prefix = self.settings.broker, self.settings.join, self.settings.prefix
+        if local and join:
+            raise InputError("A join file admits a server but no agents; use `fedmq server`.")
+        access = resolve_access(Role.SERVER, broker=broker, join=join, prefix=prefix)
+        self.address = access.address
+        self.settings = self.settings.model_copy(update={"prefix": access.topics.prefix})
         self._run: Run | None = None
         self._local = local
 
@@ -96,7 +103,8 @@ class Launch:
         return pool
 
     async def _find_broker(self, stack: AsyncExitStack) -> None:
-        if self.settings.broker or (not self._local and await answers(self.address)):
+        named = self.settings.broker or self.settings.join
+        if named or (not self._local and await answers(self.address)):
             return
         port = None if self._local else self.address.port
         broker = local_broker(self.settings.machine.broker_program, port)

@@ -10,7 +10,7 @@ from fedmq.settings import Settings
 
 RUNS = Path("runs")
 
-_WHERE_THINGS_ARE = ("broker", "prefix", "devices", "data_dir", "out", "resume")
+_WHERE_THINGS_ARE = ("broker", "join", "prefix", "devices", "data_dir", "out", "resume")
 _FREE_SECTIONS = ("fleet.", "machine.")
 
 

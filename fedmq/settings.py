@@ -101,6 +101,7 @@ class Settings(Method):
     pin_clients: bool = False
     data_dir: Path | None = None
     broker: str | None = Field(default=None, repr=False)
+    join: Path | None = None
     prefix: str = DEFAULT_PREFIX
     out: Path | None = None
     resume: bool = False

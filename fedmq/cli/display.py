@@ -62,11 +62,13 @@ class Display(Observer):
         address, prefix = self._launch.address, self._launch.settings.prefix
         command = ["fedmq", "agent", "--id", "NAME", "--broker", str(address)]
         command += ["--prefix", prefix] if prefix != DEFAULT_PREFIX else []
+        if joined := self._launch.settings.join:
+            command = ["fedmq", "agent", "--join", "NAME.join"]
         say(
             f"Waiting for {_count(needed, 'device')} at {address} ({present} present). "
             f"Start each with:\n{shlex.join(command)}"
         )
-        if address.loopback:
+        if address.loopback and not joined:
             say(
                 "That address is loopback, so other machines cannot connect to it. To open a "
                 "broker to your LAN, put\n"

@@ -33,6 +33,7 @@ _SETTINGS = [
     ("--max-minutes", "M", "Stop after this much training."),
     ("--target-accuracy", "A", "Stop at this accuracy, from 0 to 1."),
     ("--broker", "URL", "mqtt://HOST:PORT or mqtts://HOST:PORT; also FEDMQ_BROKER."),
+    ("--join", "FILE", "The server's join file: its broker, prefix and credentials."),
     ("--prefix", "TOPIC", "The fleet's topics.  [default: fedmq/default]"),
     ("--out", "FOLDER", "The run folder.  [default: runs/DATE-TIME]"),
     ("--resume", None, "Continue the run in --out, or the latest under runs/."),
