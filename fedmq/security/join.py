@@ -129,8 +129,10 @@ def _parse(raw: bytes) -> dict[str, Any]:
         where = str(error).rpartition("(")[2].rstrip(")")  # The rest may quote a secret.
         raise ValueError(f"it is not valid TOML {where}; copy it again") from None
     version = values.pop("format", None)
-    if type(version) is not int:
+    if version is None:
         raise ValueError("it names no format, so it is not a join file")
+    if type(version) is not int:
+        raise ValueError("format must be a whole number, without quotes")
     if version != FORMAT:
         raise ValueError(f"it has format {version}, which needs a newer fedmq")
     return values
