@@ -2,10 +2,14 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import psutil
 
+from device_agent import links
+from device_agent.board import ROOT, Board, NvidiaCards
 from fedmq.concurrency import now
 from fedmq.protocol.messages import Telemetry
 
@@ -15,19 +19,42 @@ _FRESH_SECONDS = 1
 class Sensors:
     """Agents that share a machine share one of these, and with it each reading."""
 
-    def __init__(self, worker_rss: Callable[[], int]) -> None:
+    def __init__(
+        self,
+        worker_rss: Callable[[], int],
+        connection: Callable[[], links.Connection | None] = lambda: None,
+        *,
+        link: links.Link | None = None,
+        root: Path = ROOT,
+    ) -> None:
+        """`connection` gives the one to the broker. `link` overrides the kind found for it."""
         self._worker_rss = worker_rss
+        self._connection = connection
+        self._override = link
+        self._root = root
+        self._board = Board(root)
+        self._cards = NvidiaCards()
         self._last: Telemetry | None = None
         psutil.cpu_percent()  # Each call gives the load since the one before.
 
     def __call__(self) -> Telemetry:
         if self._last is None or now() - self._last.clock > _FRESH_SECONDS:
-            readings: dict[str, Any] = {"worker_rss": self._worker_rss()}
-            for read in (_load, _network, _temperature):
+            readings: dict[str, Any] = {"worker_rss": self._worker_rss(), "link": self._override}
+            # Asking wakes a card, so it is left alone while there is no worker.
+            cards = partial(self._cards.read, ask_again=readings["worker_rss"] > 0)
+            for read in (_load, _network, self._board.read, cards, self._link):
                 with suppress(OSError, AttributeError, ValueError, psutil.Error):
                     readings.update(read())
             self._last = Telemetry(clock=now(), **readings)
         return self._last
+
+    def _link(self) -> dict[str, Any]:
+        connection = self._connection()
+        if not (interface := connection and links.carrier_of(connection, self._root)):
+            return {}
+        kind = links.kind_of(interface, self._root)
+        signal = links.signal_dbm(interface, self._root) if kind == "wifi" else None
+        return {"link": self._override or kind, "interface": interface, "signal_dbm": signal}
 
 
 def _load() -> dict[str, Any]:
@@ -43,8 +70,3 @@ def _network() -> dict[str, Any]:
     return (
         {"net_received": counters.bytes_recv, "net_sent": counters.bytes_sent} if counters else {}
     )
-
-
-def _temperature() -> dict[str, Any]:
-    sensors = psutil.sensors_temperatures().values()
-    return {"temperature": float(max(one.current for sensor in sensors for one in sensor))}

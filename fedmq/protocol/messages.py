@@ -123,6 +123,15 @@ class Telemetry(Message):
     net_received: Count | None = None
     net_sent: Count | None = None
     temperature: float | None = None
+    frequency_mhz: float | None = None
+    throttled: bool | None = None
+    under_voltage: bool | None = None
+    gpu_percent: float | None = None
+    gpu_memory: Count | None = None
+    link: Literal["ethernet", "wifi", "loopback", "other"] | None = None
+    """What carries the connection to the broker."""
+    interface: Line | None = None
+    signal_dbm: float | None = None
 
 
 class Manifest(Message):
