@@ -1,0 +1,1 @@
+"""Installing signed updates beside what runs, and going back when they fail."""

@@ -1,0 +1,77 @@
+"""Whether an unpacked bundle works here: `python -m device_agent.updates.health KIND FOLDER NAME`.
+
+Its output is `HEALTHY`, or else why not.
+"""
+
+import importlib
+import importlib.metadata
+import importlib.util
+import os
+import sys
+from pathlib import Path
+
+HEALTHY = "healthy"
+
+
+def _import_task(folder: Path, name: str) -> None:
+    spec = importlib.util.spec_from_file_location("fedmq_task", folder / f"{name}.py")
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+
+
+def _import_wheel(folder: Path) -> None:
+    for name in list(sys.modules):  # Starting this module loaded them from the old release.
+        if name.partition(".")[0] in ("fedmq", "device_agent"):
+            del sys.modules[name]
+    importlib.import_module("fedmq.cli")
+    for path in sorted(folder.glob("device_agent/[!_]*.py")):
+        importlib.import_module(f"device_agent.{path.stem}")
+
+
+def _unmet_requirements(folder: Path) -> list[str]:
+    from packaging.requirements import Requirement
+
+    unmet = []
+    for wheel in importlib.metadata.distributions(path=[str(folder)]):
+        for needed in map(Requirement, wheel.requires or ()):
+            if needed.marker and not needed.marker.evaluate({"extra": ""}):
+                continue
+            try:
+                version = importlib.metadata.version(needed.name)
+            except importlib.metadata.PackageNotFoundError:
+                unmet.append(f"{needed.name}{needed.specifier} (not installed)")
+                continue
+            if not needed.specifier.contains(version, prereleases=True):
+                unmet.append(f"{needed.name}{needed.specifier} ({version} is installed)")
+    return unmet
+
+
+def _problem(kind: str, folder: Path, name: str) -> str | None:
+    sys.path.insert(0, str(folder))
+    try:
+        if kind == "task":
+            _import_task(folder, name)
+        elif unmet := _unmet_requirements(folder):
+            return f"it needs {', '.join(unmet)}"
+        else:
+            _import_wheel(folder)
+    except ModuleNotFoundError as error:
+        return f"it needs the package {error.name or error}, which is not installed"
+    except BaseException as error:
+        return f"importing it raised {type(error).__name__}: {error}"
+    return None
+
+
+def main() -> None:
+    kind, folder, name = sys.argv[1:]
+    verdict = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # What the bundle prints cannot pass for the verdict.
+    problem = _problem(kind, Path(folder), name)
+    verdict.write(HEALTHY if problem is None else " ".join(problem.split())[:500])
+    verdict.close()
+    os._exit(0)  # Without waiting for any thread that the bundle started.
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Credentials, broker configuration and signed updates."""

@@ -1,0 +1,1 @@
+"""Making, signing and checking update bundles. No MQTT, and no installing."""

@@ -1,0 +1,66 @@
+"""Ed25519. `python -m` on this module checks one signature, given as JSON on its input."""
+
+import base64
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from fedmq.errors import FedmqError, InputError
+
+# Whatever else the key may ever sign cannot pass for an update.
+_PURPOSE = b"fedmq update manifest\0"
+_CHECK_SECONDS = 60
+
+
+def sign(key_file: Path, text: str) -> str:
+    from cryptography.exceptions import UnsupportedAlgorithm
+    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+    from cryptography.hazmat.primitives.serialization import load_pem_private_key
+
+    try:
+        key = load_pem_private_key(key_file.read_bytes(), password=None)
+    except OSError as error:
+        raise InputError(f"The update key {key_file} cannot be read: {error.strerror}.") from None
+    except (ValueError, TypeError, UnsupportedAlgorithm):
+        key = None
+    if not isinstance(key, Ed25519PrivateKey):
+        raise InputError(f"{key_file} is not an Ed25519 private key in unencrypted PEM.")
+    return base64.b64encode(key.sign(_PURPOSE + text.encode())).decode()
+
+
+def is_signed(public_key: str, text: str, signature: str) -> bool:
+    """Blocks. Another process checks, since `cryptography` would stay in an agent's memory."""
+    try:
+        answer = subprocess.run(
+            [sys.executable, "-P", "-m", __name__],
+            input=json.dumps([public_key, text, signature]),
+            capture_output=True,
+            text=True,
+            timeout=_CHECK_SECONDS,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise FedmqError(f"The update's signature could not be checked: {error}.") from None
+    if answer.returncode:
+        why = answer.stderr.strip().rpartition("\n")[2] or f"status {answer.returncode}"
+        raise FedmqError(f"The update's signature could not be checked: {why}.")
+    return answer.stdout.split()[-1:] == ["True"]
+
+
+def _verify(public_key: str, text: str, signature: str) -> bool:
+    from cryptography.exceptions import InvalidSignature
+    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
+
+    try:
+        key = Ed25519PublicKey.from_public_bytes(base64.b64decode(public_key))
+    except ValueError:
+        sys.exit("the join file's update_key is not an Ed25519 public key in base64")
+    try:
+        key.verify(base64.b64decode(signature, validate=True), _PURPOSE + text.encode())
+    except (InvalidSignature, ValueError):
+        return False
+    return True
+
+
+if __name__ == "__main__":
+    print(_verify(*json.load(sys.stdin)))
