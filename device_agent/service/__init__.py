@@ -1,0 +1,1 @@
+"""The agent and the server as systemd services."""

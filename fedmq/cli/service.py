@@ -1,0 +1,178 @@
+"""`fedmq service`. Its options are those of `agent` and `server`, whatever they come to be."""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+from click.core import ParameterSource
+
+from fedmq.cli.agent import agent
+from fedmq.cli.terminal import say, verbose_option
+from fedmq.cli.train import server
+
+if TYPE_CHECKING:
+    from device_agent.service.unit import Role, Service
+
+_Command = Callable[..., None]
+
+_user_option = click.option("--user", is_flag=True, help="A service of your own, without root.")
+_root_option = click.option("--root", type=click.Path(path_type=Path), default="/", hidden=True)
+_OWN_OPTIONS = [
+    click.option(
+        "--join",
+        type=click.Path(dir_okay=False, path_type=Path),
+        metavar="FILE",
+        help="The join file, of which the service gets a private copy.",
+    ),
+    click.option("--group", "groups", multiple=True, metavar="G", help="A group that it needs."),
+    click.option(
+        "--account",
+        default="",
+        metavar="NAME",
+        help="Who it runs as; made if absent.  [default: fedmq-agent or fedmq-server]",
+    ),
+    click.option("--memory-max", default="90%", metavar="SIZE", show_default=True),
+    _user_option,
+    click.option("--print", "only_print", is_flag=True, help="Show the unit; change nothing."),
+    _root_option,
+    verbose_option,
+]
+
+
+@click.group()
+def service() -> None:
+    """Run the agent or the server under systemd."""
+
+
+def _inherited(command: click.Command) -> list[click.Parameter]:
+    return [one for one in command.params if one.expose_value and "--join" not in one.opts]
+
+
+def _installs(command: click.Command, name: str) -> Callable[[_Command], click.Command]:
+    def decorate(function: _Command) -> click.Command:
+        for option in reversed(_OWN_OPTIONS):
+            function = option(function)
+        return service.command(name, params=_inherited(command))(function)
+
+    return decorate
+
+
+@_installs(agent, "install")
+def install(**given: Any) -> None:
+    """Install, enable and start the agent. Run it again to change the options."""
+    from fedmq.protocol.topics import check_device_name, check_prefix
+
+    if given["name"]:
+        check_device_name(given["name"])
+    elif not given["join"]:
+        raise click.UsageError("Give --join FILE, or for an open broker --id NAME.")
+    if given["prefix"]:
+        check_prefix(given["prefix"])
+    planned = _plan("agent", given)
+    state_dir = _absolute(given.pop("state_dir") or planned.state_dir)
+    planned.arguments += ["fedmq", "agent", f"--state-dir={state_dir}"]
+    planned.writes.append(state_dir)
+    _carry_out(planned, agent, given)
+
+
+@_installs(server, "install-server")
+def install_server(**given: Any) -> None:
+    """The same for one run of the server, which resumes after a reboot until it has finished."""
+    from device_agent.service import server as launcher
+    from fedmq import config
+    from fedmq.errors import InputError
+    from fedmq.settings import Settings
+
+    planned = _plan("server", given)
+    flags = {name: given.get(name) for name in (*Settings.model_fields, "iid")}
+    layer = config.merge(
+        config.read_file(given["file"]) if given["file"] else {},
+        config.read_assignments(given["assignments"]),
+        config.to_layer({name: flag for name, flag in flags.items() if flag not in (None, ())}),
+    )
+    settings = config.resolve(layer)
+    out = _absolute(settings.out or planned.state_dir / "run")
+    if launcher.has_finished(out) and not given["only_print"]:
+        raise InputError(f"The run in {out} has finished; give another --out for a new one.")
+    planned.arguments += [launcher.__name__, str(out)]
+    planned.writes.append(out)
+    _carry_out(
+        planned, server, given | {"data_dir": settings.data_dir, "out": None, "resume": None}
+    )
+
+
+@service.command()
+@click.option("--server", "of_server", is_flag=True, help="The server's, not the agent's.")
+@_user_option
+@_root_option
+@verbose_option
+def uninstall(of_server: bool, user: bool, root: Path) -> None:
+    """Stop the service, and remove its unit and its copy of the join file."""
+    from device_agent.service.manager import Manager
+    from device_agent.service.unit import Service
+
+    installed = Service("server" if of_server else "agent", user)
+    Manager(installed, root).uninstall()
+    say(f"Removed {installed.name}. What it kept in {installed.state_dir} is still there.")
+
+
+def _plan(role: "Role", given: dict[str, Any]) -> "Service":
+    from device_agent.service.unit import Service
+    from fedmq.transport.address import Address
+
+    if given["broker"]:
+        Address.parse(given["broker"])
+    return Service(role, given["user"], given["account"], given["groups"], given["memory_max"])
+
+
+def _carry_out(planned: "Service", command: click.Command, given: dict[str, Any]) -> None:
+    from device_agent.service.manager import Manager
+
+    if given["join"]:
+        planned.arguments.append(f"--join={planned.join_file}")
+    for parameter in _inherited(command):
+        planned.arguments += _words(parameter, given.get(parameter.name or ""), planned.reads)
+    if given["only_print"]:
+        click.echo(planned.unit(), nl=False)
+        return
+    Manager(planned, given["root"]).install(given["join"])
+    journal = f"journalctl {'--user ' * planned.user}-fu {planned.name}"
+    say(f"Installed and started {planned.name}. Follow it with: {journal}")
+    if planned.user:
+        say("To have it start at boot and outlast your login: loginctl enable-linger")
+
+
+def _words(parameter: click.Parameter, value: Any, paths: list[Path]) -> list[str]:
+    """What gives `parameter` this value from any working folder. Adds its paths to `paths`."""
+    source = click.get_current_context().get_parameter_source(parameter.name or "")
+    # A default is left unsaid, or it would overrule the join file.
+    if value is None or (source is ParameterSource.DEFAULT and not isinstance(value, Path)):
+        return []
+    flag = max(parameter.opts, key=len)
+    if isinstance(parameter, click.Option) and parameter.is_flag:
+        return [flag] if value else parameter.secondary_opts[:1]
+    words = []
+    for one in value if isinstance(value, tuple) else [value]:
+        if re.match(r"--broker=.*@|--set=\s*broker\s*=.*@", f"{flag}={one}"):
+            raise click.UsageError(
+                f"Every user can read a unit, so the credentials in {flag} belong in a join file."
+            )
+        if _is_path(parameter, str(one)):
+            paths.append(one := _absolute(one))
+        words.append(f"{flag}={one}" if isinstance(parameter, click.Option) else str(one))
+    return words
+
+
+def _is_path(parameter: click.Parameter, text: str) -> bool:
+    if parameter.metavar in ("FILE_OR_MODULE", "MODULE_OR_FILE"):
+        return text.endswith(".py") or os.sep in text
+    return isinstance(parameter.type, click.Path) or parameter.metavar in ("FILE", "DIR", "FOLDER")
+
+
+def _absolute(path: str | Path) -> Path:
+    """Links stay, but not `..`, which systemd refuses."""
+    full = Path(path).expanduser().absolute()
+    return full.resolve() if ".." in full.parts else full
