@@ -7,6 +7,7 @@ import click
 from fedmq import __version__
 from fedmq.cli.agent import agent
 from fedmq.cli.data import data
+from fedmq.cli.service import service
 from fedmq.cli.terminal import VERBOSE, printable, set_up_logging, verbose_option
 from fedmq.cli.train import run, server
 from fedmq.errors import FedmqError, unknown_name
@@ -57,5 +58,5 @@ def main() -> None:
     """
 
 
-for command in (run, server, agent, data):
+for command in (run, server, agent, data, service):
     main.add_command(verbose_option(command))
