@@ -131,9 +131,8 @@ class Service:
 
     def _mounts(self) -> list[str]:
         """Or a run could begin afresh in the empty folder where a disk is about to be mounted."""
-        paths = (str(path) for path in (*self.reads, *self.writes))
-        # This setting reads no escapes, unlike the others.
-        plain = [path for path in paths if path.isprintable() and not set(path) & set('"\\')]
+        # Only a command's words can hold an escaped control character.
+        plain = filter(str.isprintable, map(str, (*self.reads, *self.writes)))
         return [] if self.user else [f"RequiresMountsFor={quote(path)}" for path in plain]
 
     def _sandbox(self) -> list[str]:

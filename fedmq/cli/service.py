@@ -62,7 +62,11 @@ def _installs(command: click.Command, name: str) -> Callable[[_Command], click.C
 
 @_installs(agent, "install")
 def install(**given: Any) -> None:
-    """Install, enable and start the agent. Run it again to change the options."""
+    """Install, enable and start the agent. Run it again to change the options.
+
+    Without --state-dir, its state is in /var/lib/fedmq-agent, or with --user in
+    ~/.local/state/fedmq-agent.
+    """
     from fedmq.protocol.topics import check_device_name, check_prefix
 
     if given["name"]:

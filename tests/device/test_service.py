@@ -111,6 +111,7 @@ def test_systemd_reads_awkward_text_back(machine):
     # The dump quotes as a shell does, and $$ becomes $ only when the command runs.
     assert r'''"--data-dir=/a b/%h\$\$HOME\"'\\n\nUser=root ;é"''' in dump
     assert 'ReadWritePaths: /s "%n\\\n' in dump
+    assert 'RequiresMountsFor: /s "%n\\ (' in dump
     assert "User: fedmq-agent" in dump
 
 
