@@ -8,6 +8,7 @@ from fedmq import __version__
 from fedmq.cli.agent import agent
 from fedmq.cli.broker import broker
 from fedmq.cli.data import data
+from fedmq.cli.service import service
 from fedmq.cli.terminal import VERBOSE, printable, set_up_logging, verbose_option
 from fedmq.cli.train import run, server
 from fedmq.errors import FedmqError, unknown_name
@@ -58,5 +59,5 @@ def main() -> None:
     """
 
 
-for command in (run, server, agent, broker, data):
+for command in (run, server, agent, broker, data, service):
     main.add_command(verbose_option(command))
