@@ -24,12 +24,12 @@ from fedmq.server.clients import Clients, Corpus
 from fedmq.server.evaluation import Evaluator, TestSet
 from fedmq.server.fleet import ServerFleet
 from fedmq.server.hub import Hub
-from fedmq.server.message_log import MessageLog
 from fedmq.server.observer import Observer, Round
 from fedmq.server.rounds import Rounds
 from fedmq.server.run_folder import RunFolder, Status, Summary
 from fedmq.settings import AlgorithmChoice, Settings
 from fedmq.transport.bus import Bus
+from fedmq.transport.message_log import MessageLog
 
 log = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""`mqtt.jsonl`: a line for each message that the server sends or receives."""
+"""`mqtt.jsonl`: a line for each message that the server, or a recorder, sends or receives."""
 
 import asyncio
 import json
@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from fedmq.concurrency import now
 from fedmq.protocol.messages import Message
@@ -23,6 +23,12 @@ class MessageLog:
         self._path = path
 
     def record(self, sent: bool, topic: str, size: int, message: Message | None) -> None:
+        fields = message.model_dump(exclude_none=True) if message else None
+        self.record_fields(sent, topic, size, fields)
+
+    def record_fields(
+        self, sent: bool, topic: str, size: int, fields: dict[str, Any] | None
+    ) -> None:
         line = {
             "format": FORMAT,
             "time": round(self._wall_clock(), 6),
@@ -30,7 +36,7 @@ class MessageLog:
             "direction": "sent" if sent else "received",
             "topic": topic,
             "size": size,
-            "fields": message and message.model_dump(exclude_none=True),
+            "fields": fields,
         }
         # Where a message holds bytes, the log holds their count.
         self._lines.append(json.dumps(line, default=len, separators=(",", ":")))
