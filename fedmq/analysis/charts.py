@@ -1,0 +1,189 @@
+"""The pages' charts, as inline SVG."""
+
+import io
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
+
+from fedmq.analysis.summary import Summary
+from fedmq.analysis.text import plain
+from fedmq.analysis.timeline import Run, Series
+
+# Blue is the way down, orange the way up, green is work and grey is waiting.
+COLOURS = {
+    "dispatch": "#a6cee3",
+    "download": "#1f78b4",
+    "data": "#cab2d6",
+    "queue": "#c9ccd1",
+    "start": "#8c6d31",
+    "decode": "#b2df8a",
+    "train": "#33a02c",
+    "encode": "#b2df8a",
+    "save": "#8c6d31",
+    "slot": "#fdd49e",
+    "upload": "#ff7f00",
+    "check": "#6a3d9a",
+    "lost": "#e31a1c",
+    "wait": "#e4e6ea",
+    "aggregate": "#3b2160",
+}
+OTHER_COLOUR = "#17becf"
+
+_STYLE: dict[Any, Any] = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "fedmq",
+    "text.parse_math": False,
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.formatter.useoffset": False,
+    "legend.frameon": False,
+}
+_TELEMETRY = {
+    "temperature": "Temperature, °C",
+    "cpu_percent": "CPU, %",
+    "memory": "Memory of agent and worker, bytes",
+    "frequency_mhz": "Frequency, MHz",
+    "signal_dbm": "Wi-Fi signal, dBm",
+    "gpu_percent": "GPU, %",
+}
+_MOST_LINES = 8
+_MOST_POINTS = 150
+_MOST_MARKERS = 30
+
+
+class Chart(NamedTuple):
+    title: str
+    svg: str
+
+
+class Curve(NamedTuple):
+    x: Sequence[float]
+    y: Sequence[float]
+    low: Sequence[float] = ()
+    high: Sequence[float] = ()
+
+
+def run_charts(summary: Summary) -> list[Chart]:
+    run = summary.run
+    scored = [(r, r.accuracy) for r in run.rounds if r.accuracy is not None]
+    accuracy = [value for _, value in scored]
+    by_round = Curve([r.number for r, _ in scored], accuracy)
+    by_time = Curve([r.elapsed_s or 0 for r, _ in scored], accuracy)
+    seconds = Curve([r.number for r in run.rounds], [r.seconds for r in run.rounds])
+    return [
+        *lines("Accuracy by round", "round", {"": by_round}, "share"),
+        *lines("Accuracy by time", "time", {"": by_time}, "share"),
+        *_phases_by_link(summary),
+        *lines("Seconds a round", "round", {"": seconds}, "amount"),
+        *lines("Cumulative bytes", "time", _cumulative_bytes(run), "amount"),
+        *(chart for measure in _TELEMETRY for chart in _telemetry(run, measure)),
+    ]
+
+
+def lines(title: str, across: str, curves: Mapping[str, Curve], scale: str = "") -> list[Chart]:
+    """No chart if there is no point. `across` is "round" or "time"; `scale` "share" or "amount"."""
+    if not (curves := {label: curve for label, curve in curves.items() if len(curve.x)}):
+        return []
+    last = max(max(curve.x) for curve in curves.values())
+    unit, label = (1, "round") if across == "round" else _time_unit(last)
+    with _axes() as axes:
+        drawn = []
+        for curve in curves.values():
+            x, marker = np.divide(curve.x, unit), "o" if len(curve.x) <= _MOST_MARKERS else ""
+            drawn += axes.plot(x, curve.y, marker=marker, markersize=3, linewidth=1.4)
+            if len(curve.low):
+                colour = drawn[-1].get_color()
+                axes.fill_between(x, curve.low, curve.high, color=colour, alpha=0.2, linewidth=0)
+        if any(curves):
+            axes.legend(drawn, map(plain, curves), fontsize=8, ncols=1 + (len(curves) > 4))
+        axes.set_xlabel(label)
+        axes.grid(axis="y", color="#e4e6ea")
+        if across == "round":
+            axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        if scale == "share":
+            axes.yaxis.set_major_formatter(PercentFormatter(1))
+        elif scale == "amount":
+            axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
+            if axes.get_ylim()[1] > 1e4:
+                axes.yaxis.set_major_formatter(EngFormatter())
+        return [Chart(title, _svg(axes))]
+
+
+def _time_unit(longest: float) -> tuple[int, str]:
+    if longest > 3 * 3600:
+        return 3600, "hours"
+    return (60, "minutes") if longest > 300 else (1, "seconds")
+
+
+def _phases_by_link(summary: Summary) -> list[Chart]:
+    if not (links := {name: group for name, group in summary.links.items() if group.phases}):
+        return []
+    with _axes() as axes:
+        left = np.zeros(len(links))
+        for phase in dict.fromkeys(phase for group in links.values() for phase in group.phases):
+            widths = [group.typical(phase) for group in links.values()]
+            axes.barh(range(len(links)), widths, 0.6, left, color=COLOURS.get(phase, OTHER_COLOUR))
+            left += widths
+        axes.set_yticks(range(len(links)), list(map(plain, links)))
+        axes.set(xlabel="seconds", ylim=(len(links), -1))
+        return [Chart("Median phases by link, coloured as above", _svg(axes))]
+
+
+def _cumulative_bytes(run: Run) -> dict[str, Curve]:
+    jobs = sorted(run.jobs, key=lambda job: job.end)
+    chosen = np.unique(np.linspace(0, len(jobs) - 1, _MOST_POINTS).astype(int))
+    times = [run.jobs[0].start, *(jobs[index].end for index in chosen)]
+    moved = {"down": [job.bytes_down for job in jobs], "up": [job.bytes_up for job in jobs]}
+    return {
+        way: Curve(times, [0, *np.cumsum(sizes, dtype=float)[chosen]])
+        for way, sizes in moved.items()
+    }
+
+
+def _telemetry(run: Run, measure: str) -> list[Chart]:
+    """A line for each device or, where they are many, the mean and range for each link."""
+    groups: dict[str, list[Series]] = defaultdict(list)
+    for device in run.devices.values():
+        for (link, name), series in device.readings.items():
+            if name == measure:
+                groups[device.name if len(run.devices) <= _MOST_LINES else link].append(series)
+    curves = {label: _binned(series) for label, series in groups.items()}
+    return lines(_TELEMETRY[measure], "time", curves, "amount" if measure == "memory" else "")
+
+
+def _binned(series: list[Series]) -> Curve:
+    times = np.concatenate([one.times for one in series])
+    order = np.argsort(times)
+    values = np.concatenate([one.values for one in series])[order]
+    bins = min(max(len(one.times) for one in series), _MOST_POINTS)
+    parts = np.array_split(values, bins)
+    return Curve(
+        [part.mean() for part in np.array_split(times[order], bins)],
+        *([statistic(part) for part in parts] for statistic in (np.mean, np.min, np.max)),
+    )
+
+
+@contextmanager
+def _axes() -> Iterator[Axes]:
+    with matplotlib.rc_context(_STYLE):
+        yield Figure(figsize=(4.2, 2.5), layout="constrained").subplots()
+
+
+def _svg(axes: Axes) -> str:
+    file = io.StringIO()
+    figure = axes.figure
+    assert isinstance(figure, Figure)
+    figure.savefig(
+        file, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Type", "Format"))
+    )
+    svg = "<svg" + file.getvalue().partition("<svg")[2]
+    return re.sub(r"font-family: [^;\"]*;?|\n +", " ", svg)

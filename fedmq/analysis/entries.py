@@ -1,0 +1,125 @@
+"""What the analysis reads of a message.
+
+The protocol's own models refuse what they do not know, and a log may come from a later release.
+Here a field that is unknown or of another type is left out, so the rest still counts.
+"""
+
+import json
+from typing import Annotated, Any
+
+import msgpack
+from pydantic import Field, OnErrorOmit, TypeAdapter
+from typing_extensions import TypedDict
+
+from fedmq.protocol import limits
+
+Number = Annotated[float, Field(gt=-1e15, lt=1e15)]
+Seconds = Annotated[float, Field(ge=0, lt=1e15)]
+Count = Annotated[int, Field(ge=0, lt=2**63)]
+
+
+class Ref(TypedDict):
+    digest: str
+    size: Count
+
+
+class Shard(TypedDict):
+    rows: Ref
+    samples: Ref
+
+
+class Result(TypedDict, total=False):
+    round: Count
+    seconds: Seconds
+    elapsed_s: Seconds
+    accuracy: OnErrorOmit[Number]
+    loss: OnErrorOmit[Number]
+
+
+class Fields(TypedDict, total=False):
+    type: OnErrorOmit[str]
+    boot: OnErrorOmit[str]
+    server: OnErrorOmit[str]
+    clock: OnErrorOmit[Number]
+    turn: OnErrorOmit[Count]
+    run: OnErrorOmit[str]
+    round: OnErrorOmit[Count]
+    rounds: OnErrorOmit[Count]
+    state: OnErrorOmit[str]
+    result: OnErrorOmit[Result]
+    previous: OnErrorOmit[str]
+    job: OnErrorOmit[str]
+    kind: OnErrorOmit[str]
+    client: OnErrorOmit[Count]
+    inputs: OnErrorOmit[dict[str, Ref]]
+    shard: OnErrorOmit[Shard]
+    chunk_bytes: OnErrorOmit[Count]
+    phase: OnErrorOmit[str]
+    samples: OnErrorOmit[Count]
+    steps: OnErrorOmit[Count]
+    bytes_down: OnErrorOmit[Count]
+    blob: OnErrorOmit[Ref]
+    seconds: OnErrorOmit[dict[str, Seconds]]
+    summary: OnErrorOmit[str]
+    digest: OnErrorOmit[str]
+    chunks: OnErrorOmit[list[Count]]
+    data: OnErrorOmit[Count]
+    link: OnErrorOmit[str]
+    cpu_percent: OnErrorOmit[Number]
+    memory_available: OnErrorOmit[Number]
+    agent_rss: OnErrorOmit[Number]
+    worker_rss: OnErrorOmit[Number]
+    temperature: OnErrorOmit[Number]
+    signal_dbm: OnErrorOmit[Number]
+    frequency_mhz: OnErrorOmit[Number]
+    gpu_percent: OnErrorOmit[Number]
+    gpu_memory: OnErrorOmit[Number]
+    throttled: OnErrorOmit[bool]
+    under_voltage: OnErrorOmit[bool]
+
+
+class Entry(TypedDict):
+    """A line of the log."""
+
+    format: int
+    time: Number
+    clock: Number
+    direction: str
+    topic: str
+    size: Count
+    fields: Fields | None
+
+
+_FIELDS = TypeAdapter(Fields)
+
+
+def overheard(time: float, clock: float, topic: str, payload: bytes) -> Entry:
+    """The line that a recorder would write for this message."""
+    fields = fields_of(payload)
+    return {
+        "format": 1,
+        "time": time,
+        "clock": clock,
+        "direction": "received",
+        "topic": topic,
+        "size": len(payload),
+        "fields": None if fields is None else _FIELDS.validate_python(fields),
+    }
+
+
+def fields_of(payload: bytes) -> dict[str, Any] | None:
+    """All of a message's fields, known or not, with bytes counted. None if it is no map."""
+    if len(payload) > limits.CONTROL_BYTES + limits.MAX_CHUNK_BYTES:
+        return None
+    try:
+        if payload.startswith(b"{"):
+            fields = json.loads(payload)
+        else:
+            fields = msgpack.unpackb(payload, object_hook=_count_bytes, max_ext_len=0)
+    except (ValueError, TypeError, RecursionError, msgpack.UnpackException):
+        return None
+    return fields if isinstance(fields, dict) else None
+
+
+def _count_bytes(fields: dict[Any, Any]) -> dict[str, Any]:
+    return {str(k): len(v) if isinstance(v, bytes) else v for k, v in fields.items()}

@@ -1,0 +1,123 @@
+"""Listening to a fleet without being part of it: nothing is published, not even a will."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Iterable
+from pathlib import Path
+from typing import NoReturn
+
+import aiomqtt
+
+from fedmq.analysis.entries import fields_of
+from fedmq.concurrency import Background, race
+from fedmq.errors import InputError
+from fedmq.protocol.topics import Lane, Topics
+from fedmq.transport.address import Address
+from fedmq.transport.bus import Bus, Listener
+from fedmq.transport.message_log import MessageLog
+from fedmq.transport.mqtt import MqttBus
+
+log = logging.getLogger(__name__)
+
+
+def connect(broker: str | None) -> Bus:
+    """The bus that `top` and `record` listen on."""
+    return _BusWithoutWill(Address.parse(broker) if broker else Address())
+
+
+class _BusWithoutWill(MqttBus):
+    def _new_client(self, listener: Listener) -> aiomqtt.Client:
+        client = super()._new_client(listener)
+        client._client.will_clear()
+        return client
+
+
+def control_topics(topics: Topics) -> list[str]:
+    """Everything but the chunks, which the broker would have to send once more."""
+    lanes = (Lane.STATUS, Lane.TELEMETRY, Lane.TASKS, Lane.UPDATES)
+    return [topics.server, *(topics.device("+", lane) for lane in lanes)]
+
+
+class Ear:
+    def __init__(
+        self, bus: Bus, filters: Iterable[str], heard: Callable[[str, bytes], None]
+    ) -> None:
+        self.bus = bus
+        self.problem: str | None = None
+        """Why there is no connection."""
+        self._heard = heard
+        self._reached = asyncio.Event()
+        self._background = Background()
+        bus.subscribe(*filters)
+
+    async def run(self, work: Callable[[], Awaitable[None]]) -> None:
+        """Await `work()` once connected. Only a first connection that fails is an error."""
+
+        async def when_connected() -> None:
+            await self._reached.wait()
+            await work()
+
+        await race(when_connected(), self._background.watch(), self.bus.run(self))
+
+    def will(self) -> tuple[str, bytes]:
+        return "unused", b""
+
+    def connected(self) -> None:
+        if self.problem:
+            log.info("Connected to the broker at %s.", self.bus.address)
+        self.problem = None
+        self._reached.set()
+
+    def disconnected(self, reason: str) -> None:
+        if not self._reached.is_set():
+            self._background.fail(
+                InputError(
+                    f"The broker at {self.bus.address} cannot be reached ({reason}); "
+                    "start it, or correct --broker."
+                )
+            )
+        elif self.problem is None:
+            log.warning("No broker at %s (%s); trying again.", self.bus.address, reason)
+        self.problem = reason
+
+    def received(self, topic: str, payload: bytes) -> None:
+        self._background.guard(self._heard, topic, payload)
+
+
+class Recorder:
+    """Writes what it hears in the format of the server's own log."""
+
+    def __init__(self, path: Path) -> None:
+        self.messages = 0
+        self._path = path
+        self._log = MessageLog(path)
+
+    async def run(self, bus: Bus, filters: Iterable[str]) -> None:
+        async def write() -> NoReturn:
+            log.info("Recording from %s into %s; Ctrl-C stops.", bus.address, self._path)
+            await self._log.keep_writing()
+
+        self._create()
+        try:
+            await Ear(bus, filters, self._heard).run(write)
+        finally:
+            self._log.flush()
+            if not self.messages:
+                self._path.unlink()
+
+    def _create(self) -> None:
+        if self._path.suffix == ".gz":
+            raise InputError(f"A recording is plain text; gzip {self._path.stem} afterwards.")
+        try:
+            self._path.touch(exist_ok=False)
+        except FileExistsError:
+            raise InputError(f"{self._path} exists; choose another name.") from None
+        except OSError as error:
+            raise InputError(f"{self._path} cannot be written: {error.strerror}.") from None
+
+    def _heard(self, topic: str, payload: bytes) -> None:
+        self.messages += 1
+        try:
+            self._log.record_fields(False, topic, len(payload), fields_of(payload))
+        except RecursionError:
+            self._log.record_fields(False, topic, len(payload), None)

@@ -1,0 +1,53 @@
+"""Numbers and names, as people read them."""
+
+import re
+
+from rich import filesize
+
+ABSENT = "-"
+
+
+def plain(text: str) -> str:
+    """`text` on one line, with nothing in it that a terminal would obey."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def natural_order(name: str) -> list[str | int]:
+    """Sorts pi-2 before pi-10."""
+    parts = re.split(r"([0-9]+)", name)
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)]
+
+
+def number(value: float) -> str:
+    """Three digits or so, and no finer than a thousandth."""
+    magnitude = abs(value)
+    return f"{value:,.{(magnitude < 100) + (magnitude < 10) + (magnitude < 1)}f}"
+
+
+def duration(seconds: float) -> str:
+    if seconds >= 7200:
+        return f"{seconds / 3600:,.1f} h"
+    return f"{seconds / 60:.1f} min" if seconds >= 120 else f"{number(seconds)} s"
+
+
+def size(count: float | None) -> str:
+    return ABSENT if count is None else filesize.decimal(round(count))
+
+
+def rate(bytes_per_second: float | None) -> str:
+    return ABSENT if bytes_per_second is None else f"{size(bytes_per_second)}/s"
+
+
+def shown(value: float | None, pattern: str) -> str:
+    return ABSENT if value is None else pattern.format(value)
+
+
+def count(amount: int, noun: str) -> str:
+    return f"{amount:,} {noun}{'s' * (amount != 1)}"
+
+
+def some(names: list[str], most: int = 4) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more

@@ -1,0 +1,166 @@
+"""A run as its log tells it.
+
+Times are seconds on the server's monotonic clock, counted from the run's first message in the
+log. The time for which a resumed run's server was down is left out.
+"""
+
+from array import array
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+TRAIN = "train"
+UNKNOWN = "unknown"
+
+ON_DEVICE = ("download", "data", "queue", "start", "decode", "train", "encode")
+PHASES = ("dispatch", *ON_DEVICE, "save", "slot", "upload", "check", "lost")
+"""In the order in which a job passes them. A device may report others."""
+COMMUNICATING = ("dispatch", "download", "upload")
+AT_SERVER = ("slot", "check", "aggregate")
+
+
+class Span(NamedTuple):
+    phase: str
+    start: float
+    seconds: float
+    device: str | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    """One try at a job on one device, from its task to the order that replaced it."""
+
+    id: str
+    kind: str
+    round: int
+    client: int
+    device: str
+    link: str
+    start: float
+    end: float = 0.0
+    outcome: str = "unfinished"
+    error: str | None = None
+    waited: float = 0.0
+    """Seconds before `start` for which it queued for a device."""
+    seconds: dict[str, float] = field(default_factory=dict)
+    """By phase, in order. They add up to `end - start`; `queue` is the wait for a worker."""
+    bytes_down: int = 0
+    bytes_up: int = 0
+    samples: int = 0
+    steps: int = 0
+    retries: int = 0
+    """Earlier tries at this job, on any device."""
+    resent: int = 0
+    """Tasks sent again, and chunks asked for again."""
+    partial: bool = False
+    """It began before the log did, or before the server restarted, so its phases are cut."""
+
+    @property
+    def done(self) -> bool:
+        return self.outcome == "done"
+
+    @property
+    def failed(self) -> bool:
+        return self.outcome not in ("done", "cancelled", "unfinished", "interrupted", UNKNOWN)
+
+    @property
+    def communicating(self) -> float:
+        return sum(self.seconds.get(phase, 0.0) for phase in COMMUNICATING)
+
+    def phases(self) -> dict[str, float]:
+        """Every phase, with both kinds of waiting as `queue`."""
+        phases = dict.fromkeys(PHASES, 0.0) | self.seconds
+        phases["queue"] += self.waited
+        return phases
+
+    def spans(self) -> Iterator[Span]:
+        start = self.start
+        for phase, seconds in self.seconds.items():
+            yield Span(phase, start, seconds, self.device)
+            start += seconds
+
+
+@dataclass(slots=True)
+class Round:
+    number: int
+    start: float
+    end: float
+    complete: bool
+    """Whether the log holds both its beginning and its end."""
+    elapsed_s: float | None = None
+    accuracy: float | None = None
+    loss: float | None = None
+    jobs: list[Job] = field(default_factory=list)
+    """Each try at its training jobs."""
+    path: list[Span] = field(default_factory=list)
+    """The critical path, which covers the round from start to end."""
+    straggler: str | None = None
+    cause: str | None = None
+    """The phase that made the straggler late."""
+    delay: float = 0.0
+    """How much later the straggler was than the median of the other devices."""
+    idle: dict[str, float] = field(default_factory=dict)
+    """Seconds without a job, for each device that took part."""
+
+    @property
+    def seconds(self) -> float:
+        return self.end - self.start
+
+    @property
+    def others_idle(self) -> float:
+        return sum(seconds for name, seconds in self.idle.items() if name != self.straggler)
+
+
+class Series:
+    """Readings over time, in arrays because a night's telemetry has millions."""
+
+    def __init__(self) -> None:
+        self.times = array("d")
+        self.values = array("d")
+
+
+class Offset(NamedTuple):
+    """A device's monotonic clock less the server's: `seconds`, give or take `error`."""
+
+    seconds: float
+    error: float
+
+
+@dataclass
+class Device:
+    name: str
+    link: str = UNKNOWN
+    """The latest."""
+    offset: Offset | None = None
+    """The tightest estimate since either side last started."""
+    readings: dict[tuple[str, str], Series] = field(default_factory=lambda: defaultdict(Series))
+    """By the link at the time, and the telemetry field. `memory` is agent and worker together."""
+
+
+@dataclass
+class Run:
+    id: str
+    prefix: str
+    began: float
+    """The Unix time of the run's first message in the log."""
+    rounds: list[Round]
+    jobs: list[Job]
+    """Of every kind, by their start."""
+    devices: dict[str, Device]
+    restarts: int = 0
+    damaged_lines: int = 0
+    """In the whole log."""
+
+    @property
+    def seconds(self) -> float:
+        return sum(round.seconds for round in self.rounds)
+
+    @property
+    def end(self) -> float:
+        return max(part.end for parts in (self.jobs, self.rounds) for part in parts)
+
+    def other_jobs(self) -> list[Job]:
+        """Those that are not a round's training: staging, evaluation and the like."""
+        listed = {job for round in self.rounds for job in round.jobs}
+        return [job for job in self.jobs if job not in listed]

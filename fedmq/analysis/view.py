@@ -1,0 +1,96 @@
+"""One frame of the live view."""
+
+from rich.console import Group
+from rich.text import Text
+
+from fedmq.analysis.tables import Table
+from fedmq.analysis.text import ABSENT, count, duration, natural_order, plain, shown, some
+from fedmq.analysis.timeline import TRAIN, UNKNOWN
+from fedmq.analysis.tracker import Conversation, Tracker
+
+_BAR_CELLS = 10
+_LINES_AROUND_ROWS = 8
+_STATES = {
+    "starting": "the server is starting",
+    "online": "the server is preparing, or waiting for devices",
+    "offline": "the server is offline",
+    "ended": "ended",
+}
+
+
+def frame(tracker: Tracker, now: float, height: int | None = None) -> Group:
+    """Where not all devices fit in `height` lines, those longest at their jobs come first."""
+    peers = sorted(tracker.conversations.values(), key=lambda p: natural_order(p.device.name))
+    busy = sorted((p for p in peers if p.attempt), key=_job_start)
+    room = max(height - _LINES_AROUND_ROWS, 1) if height else len(peers)
+    chosen = peers
+    if len(peers) > room:
+        chosen = [*busy, *sorted((p for p in peers if not p.attempt), key=lambda p: p.online)][
+            :room
+        ]
+    header = ["Device", "Link", "Job", "Phase", "For", "Progress", "°C", "CPU"]
+    table = Table("", header, [_row(peer, now) for peer in chosen])
+    awaited = some([peer.device.name for peer in busy]) or "no device"
+    online = sum(peer.online for peer in peers)
+    return Group(
+        Text(plain(_headline(tracker, now)), "bold"),
+        Text(f"{online:,} of {count(len(peers), 'device')} online. Awaiting {awaited}.\n"),
+        table.without_blanks() if chosen else Text(),
+        Text(f"and {len(peers) - len(chosen):,} more" if len(chosen) < len(peers) else "", "dim"),
+    )
+
+
+def _headline(tracker: Tracker, now: float) -> str:
+    status, calendar = tracker.status, tracker.calendar
+    parts = [f"Run {tracker.run}"]
+    if number := status.get("round", calendar.current):
+        parts.append(f"round {number}" + shown(status.get("rounds"), "/{}").strip(ABSENT))
+    state = status.get("state", "running")
+    parts.append(_STATES.get(state) or f"for {duration(max(now - calendar.current_began, 0))}")
+    if (result := status.get("result")) and "accuracy" in result:
+        parts.append(f"accuracy {result['accuracy']:.1%} after round {result.get('round')}")
+    return ", ".join(parts)
+
+
+def _job_start(peer: Conversation) -> float:
+    return peer.attempt.job.start if peer.attempt else 0.0
+
+
+def _row(peer: Conversation, now: float) -> list[str]:
+    device, telemetry, last = peer.device, peer.telemetry, peer.last_job
+    if attempt := peer.attempt:
+        job, seconds = attempt.job, max(now - attempt.phase_began, 0)
+        name = f"{'client' if job.kind == TRAIN else job.kind} {job.client}"
+        activity = [name, attempt.phase, duration(seconds), _progress(peer, seconds)]
+    else:
+        failure = (
+            f"{last.outcome}: {last.error or 'see the server'}" if last and last.failed else ""
+        )
+        since = duration(max(now - last.end, 0)) if last and peer.online else ""
+        activity = ["", "idle", since, failure[:30]]
+    if not peer.online:
+        activity[1] = "offline"
+    flags = "!" * (telemetry.get("throttled", False) or telemetry.get("under_voltage", False))
+    return [
+        device.name,
+        ABSENT if device.link == UNKNOWN else device.link,
+        *activity,
+        flags + shown(telemetry.get("temperature"), "{:.0f}"),
+        shown(telemetry.get("cpu_percent"), "{:.0f}%"),
+    ]
+
+
+def _progress(peer: Conversation, seconds: float) -> str:
+    """No message says how long training will take, so its bar goes by the device's last job."""
+    if (attempt := peer.attempt) is None:
+        return ""
+    if attempt.phase == "train":
+        usual = peer.last_training if attempt.job.kind == TRAIN else None
+        bar = _bar(min(seconds / usual, 0.95)) if usual else ""
+        return bar + (count(attempt.job.samples, "sample") if attempt.job.samples else "")
+    share = attempt.transferred
+    return "" if share is None else f"{_bar(share)}{share:.0%}"
+
+
+def _bar(share: float) -> str:
+    return ("#" * int(share * _BAR_CELLS)).ljust(_BAR_CELLS, ".") + " "

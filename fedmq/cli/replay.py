@@ -1,0 +1,82 @@
+"""`fedmq replay`."""
+
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import click
+
+from fedmq.cli.terminal import say
+from fedmq.errors import InputError
+
+
+@click.command()
+@click.argument("path", metavar="RUN_FOLDER|LOG", type=click.Path(path_type=Path))
+@click.option("--json", "as_json", is_flag=True, help="Print everything as JSON.")
+@click.option("--all", "everything", is_flag=True, help="Print every round, device and phase.")
+@click.option("--html", type=Path, metavar="FILE", help="Write a self-contained page.")
+@click.option("--csv", type=Path, metavar="FILE", help="Write a row for each job.")
+@click.option("--trace", type=Path, metavar="FILE", help="Write a trace for Perfetto.")
+@click.option("--force", is_flag=True, help="Replace files that exist.")
+@click.option("--run", "wanted", metavar="ID", help="One of several runs.  [default: the latest]")
+@click.option("--play", is_flag=True, help="Show the run as `fedmq top` showed it.")
+@click.option("--speed", type=float, metavar="N", help="Play N times as fast.  [default: 1]")
+def replay(
+    path: Path,
+    as_json: bool,
+    everything: bool,
+    html: Path | None,
+    csv: Path | None,
+    trace: Path | None,
+    force: bool,
+    wanted: str | None,
+    play: bool,
+    speed: float | None,
+) -> None:
+    """Explain where a run's time went.
+
+    LOG is a run's mqtt.jsonl, a file from `fedmq record`, or the output of
+    mosquitto_sub -F '%U %t %l %x'. It may be gzipped, and the run may still be going.
+    """
+    from fedmq.analysis import exports
+    from fedmq.analysis.log_file import LogFile
+    from fedmq.analysis.output import check_outputs, write
+    from fedmq.analysis.replay import choose, read_runs
+    from fedmq.analysis.summary import Summary
+    from fedmq.analysis.tables import print_report
+    from fedmq.analysis.text import count, some
+
+    if speed is not None and not (play and speed > 0):
+        raise InputError("--speed needs --play, and a number above 0.")
+    if play and (as_json or everything or html or csv or trace):
+        raise InputError("--play only shows the run; leave it out to get a report.")
+    log = LogFile(path)
+    check_outputs([html, csv, trace], [log.path], force=force)
+    runs = read_runs(path)
+    run = choose(runs, wanted)
+    if run.damaged_lines:
+        say(f"Warning: skipped {count(run.damaged_lines, 'damaged line')} in {log.path}.", err=True)
+    if len(runs) > 1 and wanted is None:
+        others = some([other.id for other in runs if other is not run], most=10)
+        say(f"This is the latest of {len(runs)} runs; --run chooses {others}.", err=True)
+    if play:
+        from fedmq.analysis.live import play_log
+
+        with suppress(KeyboardInterrupt):
+            play_log(log, run, speed or 1)
+        return
+    summary = Summary(run)
+    if html:
+        from fedmq.analysis.page import run_page
+
+        write(html, run_page(summary))
+    if csv:
+        write(csv, exports.as_csv(run))
+    if trace:
+        write(trace, exports.as_trace(run))
+    if as_json:
+        sys.stdout.writelines(exports.as_json(summary))
+    else:
+        print_report(summary, everything=everything)
+    for file in filter(None, (html, csv, trace)):
+        say(f"Wrote {file}", err=True)
