@@ -6,8 +6,12 @@ import click
 
 from fedmq import __version__
 from fedmq.cli.agent import agent
+from fedmq.cli.compare import compare
 from fedmq.cli.data import data
+from fedmq.cli.record import record
+from fedmq.cli.replay import replay
 from fedmq.cli.terminal import VERBOSE, printable, set_up_logging, verbose_option
+from fedmq.cli.top import top
 from fedmq.cli.train import run, server
 from fedmq.errors import FedmqError, unknown_name
 
@@ -57,5 +61,5 @@ def main() -> None:
     """
 
 
-for command in (run, server, agent, data):
+for command in (run, server, agent, data, replay, compare, top, record):
     main.add_command(verbose_option(command))
