@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections import defaultdict
+import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -11,11 +11,12 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
 from fedmq.analysis.summary import Summary
 from fedmq.analysis.text import plain
-from fedmq.analysis.timeline import Run, Series
+from fedmq.analysis.timeline import Run, Series, Span
 
 # Blue is the way down, orange the way up, green is work and grey is waiting.
 COLOURS = {
@@ -58,6 +59,7 @@ _TELEMETRY = {
 _MOST_LINES = 8
 _MOST_POINTS = 150
 _MOST_MARKERS = 30
+_LEGEND_WIDTH = 60
 
 
 class Chart(NamedTuple):
@@ -91,20 +93,21 @@ def run_charts(summary: Summary) -> list[Chart]:
 
 def lines(title: str, across: str, curves: Mapping[str, Curve], scale: str = "") -> list[Chart]:
     """No chart if there is no point. `across` is "round" or "time"; `scale` "share" or "amount"."""
+    colours = {label: f"C{index}" for index, label in enumerate(curves)}
     if not (curves := {label: curve for label, curve in curves.items() if len(curve.x)}):
         return []
     last = max(max(curve.x) for curve in curves.values())
     unit, label = (1, "round") if across == "round" else _time_unit(last)
     with _axes() as axes:
         drawn = []
-        for curve in curves.values():
+        for name, curve in curves.items():
+            colour = colours[name]
             x, marker = np.divide(curve.x, unit), "o" if len(curve.x) <= _MOST_MARKERS else ""
-            drawn += axes.plot(x, curve.y, marker=marker, markersize=3, linewidth=1.4)
+            drawn += axes.plot(x, curve.y, color=colour, marker=marker, markersize=3, linewidth=1.4)
             if len(curve.low):
-                colour = drawn[-1].get_color()
                 axes.fill_between(x, curve.low, curve.high, color=colour, alpha=0.2, linewidth=0)
         if any(curves):
-            axes.legend(drawn, map(plain, curves), fontsize=8, ncols=1 + (len(curves) > 4))
+            _legend(axes, drawn, [textwrap.fill(plain(name), _LEGEND_WIDTH) for name in curves])
         axes.set_xlabel(label)
         axes.grid(axis="y", color="#e4e6ea")
         if across == "round":
@@ -116,6 +119,15 @@ def lines(title: str, across: str, curves: Mapping[str, Curve], scale: str = "")
             if axes.get_ylim()[1] > 1e4:
                 axes.yaxis.set_major_formatter(EngFormatter())
         return [Chart(title, _svg(axes))]
+
+
+def _legend(axes: Axes, drawn: list[Line2D], labels: list[str]) -> None:
+    """Below the chart, which grows to make room, so that no label hides a line."""
+    figure = _figure(axes)
+    columns = max(1, _LEGEND_WIDTH // (max(map(len, labels)) + 6))
+    rows = sum(label.count("\n") + 1 for label in labels) / columns
+    figure.legend(drawn, labels, loc="outside lower left", fontsize=8, ncols=columns)
+    figure.set_figheight(figure.get_figheight() + 0.17 * int(rows))
 
 
 def _time_unit(longest: float) -> tuple[int, str]:
@@ -139,24 +151,29 @@ def _phases_by_link(summary: Summary) -> list[Chart]:
 
 
 def _cumulative_bytes(run: Run) -> dict[str, Curve]:
-    jobs = sorted(run.jobs, key=lambda job: job.end)
-    chosen = np.unique(np.linspace(0, len(jobs) - 1, _MOST_POINTS).astype(int))
-    times = [run.jobs[0].start, *(jobs[index].end for index in chosen)]
-    moved = {"down": [job.bytes_down for job in jobs], "up": [job.bytes_up for job in jobs]}
-    return {
-        way: Curve(times, [0, *np.cumsum(sizes, dtype=float)[chosen]])
-        for way, sizes in moved.items()
-    }
+    """Each transfer's bytes are spread evenly over its phase."""
+    times = np.linspace(0, run.end, 2 * _MOST_POINTS)
+    moved = {"download": np.zeros(len(times)), "upload": np.zeros(len(times))}
+    for job in run.jobs:
+        spans = {span.phase: span for span in job.spans()}
+        for phase, size in (("download", job.bytes_down), ("upload", job.bytes_up)):
+            span = spans.get(phase) or Span(phase, job.start, 0)
+            ends = times.searchsorted((span.start, span.start + span.seconds))
+            first, last = (min(index, len(times) - 1) for index in ends.tolist())
+            moved[phase][first : last + 1] += size / (last + 1 - first)
+    return {way: Curve(times.tolist(), steps.cumsum().tolist()) for way, steps in moved.items()}
 
 
 def _telemetry(run: Run, measure: str) -> list[Chart]:
     """A line for each device or, where they are many, the mean and range for each link."""
-    groups: dict[str, list[Series]] = defaultdict(list)
+    groups: dict[str, list[Series]] = {}
     for device in run.devices.values():
         for (link, name), series in device.readings.items():
+            # Groups without this measure are listed too, so that each keeps its colour.
+            group = groups.setdefault(device.name if len(run.devices) <= _MOST_LINES else link, [])
             if name == measure:
-                groups[device.name if len(run.devices) <= _MOST_LINES else link].append(series)
-    curves = {label: _binned(series) for label, series in groups.items()}
+                group.append(series)
+    curves = {label: _binned(found) if found else Curve([], []) for label, found in groups.items()}
     return lines(_TELEMETRY[measure], "time", curves, "amount" if measure == "memory" else "")
 
 
@@ -178,11 +195,14 @@ def _axes() -> Iterator[Axes]:
         yield Figure(figsize=(4.2, 2.5), layout="constrained").subplots()
 
 
+def _figure(axes: Axes) -> Figure:
+    assert isinstance(axes.figure, Figure)
+    return axes.figure
+
+
 def _svg(axes: Axes) -> str:
     file = io.StringIO()
-    figure = axes.figure
-    assert isinstance(figure, Figure)
-    figure.savefig(
+    _figure(axes).savefig(
         file, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Type", "Format"))
     )
     svg = "<svg" + file.getvalue().partition("<svg")[2]

@@ -30,8 +30,8 @@ class DeviceClock:
         return (self._high - self._low) / 2
 
     def observe(self, ordered: float, stamp: float, arrived: float) -> None:
-        low = stamp - arrived
-        high = max(low, stamp - ordered)
+        high = stamp - ordered
+        low = min(stamp - arrived, high)  # A recorder knows arrivals only roughly.
         drift = _DRIFT * abs(arrived - self._updated)
         both = max(low, self._low - drift), min(high, self._high + drift)
         # No overlap means that a clock has jumped, as one does across a suspend.

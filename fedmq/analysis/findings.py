@@ -13,6 +13,7 @@ _NOTABLE = 0.05
 _MOST_STRAGGLERS = 3
 _SLOW_FIRST_ROUND = 1.25
 _BUSY_SERVER = 0.25
+_LINKS = {"wifi": "Wi-Fi", "ethernet": "Ethernet"}
 
 
 def findings(summary: Summary) -> list[str]:
@@ -58,9 +59,9 @@ def _why(summary: Summary, name: str, cause: str) -> str:
     if others and group.typical(cause) > (usual := median(others)):
         why += f": {duration(group.typical(cause))} a job against {duration(usual)} elsewhere"
     if cause in COMMUNICATING:
-        if (link := summary.run.devices[name].link) in ("wifi", "ethernet"):
+        if (link := summary.run.devices[name].link) in _LINKS:
             signal = group.telemetry.get("signal_dbm")
-            why += f". It is on {link}" + (f" at {signal.mean:.0f} dBm" if signal else "")
+            why += f". It is on {_LINKS[link]}" + (f" at {signal.mean:.0f} dBm" if signal else "")
     elif share := _share(group, "throttled"):
         heat = group.telemetry.get("temperature")
         why += f". It was throttled {share:.0%} of the time"
@@ -92,12 +93,10 @@ def _server(summary: Summary) -> Iterator[str]:
 
 def _queue(summary: Summary) -> Iterator[str]:
     waits = [job.waited for job in summary.jobs if job.waited]
-    if waits and (wait := median(waits)) >= _NOTABLE * summary.run.seconds / len(
-        summary.run.rounds
-    ):
+    if len(waits) > _NOTABLE * len(summary.jobs):
         yield (
             f"{len(waits):,} of {count(len(summary.jobs), 'job')} queued for a free device, "
-            f"typically for {duration(wait)}."
+            f"typically for {duration(median(waits))}."
         )
 
 

@@ -56,7 +56,8 @@ def _timeline(run: Run) -> dict[str, Any]:
     def bar(start: float, label: str, seconds: Iterator[tuple[str, float]]) -> list[object]:
         return [round(start * 1000), label, *pieces(seconds)]
 
-    rows: dict[str, list[list[object]]] = {name: [] for name in run.devices}
+    by_link = sorted(run.devices, key=lambda name: run.devices[name].link)
+    rows: dict[str, list[list[object]]] = {name: [] for name in by_link}
     for job in run.jobs:
         seconds = job.seconds if job.kind == TRAIN else {job.kind: job.end - job.start}
         rows[job.device].append(bar(job.start, _label(job), iter(seconds.items())))

@@ -91,7 +91,7 @@ def print_report(summary: Summary, *, everything: bool = False) -> None:
         print_table(console, table)
     console.print(Text("\nFindings", "bold"))
     for sentence in findings(summary):
-        console.print(Text(f"- {plain(sentence)}"), soft_wrap=True)
+        console.print(Text(f"- {plain(sentence)}"))
 
 
 def new_console() -> Console:

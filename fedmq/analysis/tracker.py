@@ -51,6 +51,8 @@ class Tracker:
         self.jobs: list[Job] = []
         """Those that have ended."""
         self._boot: str | None = None
+        self._stopped: float | None = None
+        """When the server left. A recorder goes on hearing devices, but the run's time stands."""
         self._tries: Counter[str] = Counter()
         self._client_free: dict[int, float] = {}
 
@@ -103,8 +105,7 @@ class Tracker:
             peer.device.readings.clear()
 
     def finish(self) -> Run:
-        ended = self.status.get("state") in ("ended", "offline")
-        self._close_all("interrupted" if ended else "unfinished")
+        self._close_all("unfinished" if self._stopped is None else "interrupted")
         jobs = sorted(self.jobs, key=lambda job: job.start)
         rounds = self.calendar.rounds(self.clock.now)
         explain(rounds, jobs)
@@ -122,8 +123,15 @@ class Tracker:
             self.clock.restart()
             for peer in self.conversations.values():
                 peer.boot, peer.turn = None, -1
-        joining, self._boot, self.status = not self.status, boot, status
-        now = self.clock.read(entry)
+        joining, self._boot, now = not self.status, boot, self.clock.read(entry)
+        if joining or state != "offline":
+            self.status = status
+        elif self.status["state"] != "ended":  # A will's other fields are as old as its connection.
+            self.status = {**self.status, "state": state}
+        if state in LIVE:
+            self._stopped = None
+        elif self._stopped is None and state != "starting":
+            self._stopped = now
         if state == "running" and self.calendar.announce(status["round"], now, late=joining):
             self.clock.new_round()
         if result := status.get("result"):
@@ -169,6 +177,8 @@ class Tracker:
     def _telemetry(self, peer: Conversation, telemetry: Fields, now: float) -> None:
         device, peer.telemetry = peer.device, telemetry
         device.link = telemetry.get("link", device.link)
+        if self._stopped is not None:
+            return
         values = {name: telemetry.get(name) for name in READINGS}
         if "agent_rss" in telemetry:
             values["memory"] = telemetry["agent_rss"] + telemetry.get("worker_rss", 0)
@@ -202,5 +212,7 @@ class Tracker:
         self.jobs.append(job)
 
     def _close_all(self, outcome: str) -> None:
+        if self._stopped is not None:
+            self.clock.now = self._stopped
         for peer in self.conversations.values():
             self._close(peer, outcome, self.clock.now)

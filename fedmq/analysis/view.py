@@ -9,6 +9,7 @@ from fedmq.analysis.timeline import TRAIN, UNKNOWN
 from fedmq.analysis.tracker import Conversation, Tracker
 
 _BAR_CELLS = 10
+_FAILURE_CHARACTERS = 20
 _LINES_AROUND_ROWS = 8
 _STATES = {
     "starting": "the server is starting",
@@ -57,7 +58,8 @@ def _job_start(peer: Conversation) -> float:
 
 
 def _row(peer: Conversation, now: float) -> list[str]:
-    device, telemetry, last = peer.device, peer.telemetry, peer.last_job
+    device, last = peer.device, peer.last_job
+    telemetry = peer.telemetry if peer.online else {}
     if attempt := peer.attempt:
         job, seconds = attempt.job, max(now - attempt.phase_began, 0)
         name = f"{'client' if job.kind == TRAIN else job.kind} {job.client}"
@@ -67,7 +69,7 @@ def _row(peer: Conversation, now: float) -> list[str]:
             f"{last.outcome}: {last.error or 'see the server'}" if last and last.failed else ""
         )
         since = duration(max(now - last.end, 0)) if last and peer.online else ""
-        activity = ["", "idle", since, failure[:30]]
+        activity = ["", "idle", since, failure[:_FAILURE_CHARACTERS]]
     if not peer.online:
         activity[1] = "offline"
     flags = "!" * (telemetry.get("throttled", False) or telemetry.get("under_voltage", False))
