@@ -34,6 +34,8 @@ class Resources:
     workers: Workers
     disk: Executor
     data_dir: Path | None = None
+    allowed: list[str] = field(default_factory=list)
+    """Task and algorithm files or modules. Of two with one name, the first counts."""
     no_copy: set[str] = field(default_factory=set)
     """Data sets of which, in this run, the device's own copy is absent or differs."""
 
@@ -145,9 +147,8 @@ class Assignment:
         self, kind: str, inputs: dict[str, Blob], progress: Callable[[int], None]
     ) -> Done:
         task, resources = self.task, self._resources
-        work = Work(
-            kind, task.client, task.seed, inputs, resources.data_dir, self._store.jobs, task.timeout
-        )
+        folders = resources.data_dir, self._store.jobs
+        work = Work(kind, task.client, task.seed, inputs, *folders, task.timeout, resources.allowed)
         return await resources.workers.run(work, progress)
 
     async def _find(self, ref: BlobRef) -> Blob | None:

@@ -1,6 +1,7 @@
 """Wires one agent to a real broker, its state folder and its worker process."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from device_agent.agent import Agent
@@ -12,6 +13,7 @@ from fedmq.executors import ThreadExecutor
 from fedmq.files import own_folder
 from fedmq.security.access import resolve_access
 from fedmq.security.roles import Role
+from fedmq.sources import check_reference
 from fedmq.transport.mqtt import MqttBus
 
 
@@ -30,6 +32,7 @@ async def serve(
     state_dir: Path | None,
     threads: int | None,
     processor: str,
+    allowed: Sequence[str],
 ) -> None:
     access = resolve_access(Role.DEVICE, broker=broker, join=join, prefix=prefix)
     name = access.device_name(name)
@@ -44,5 +47,6 @@ async def serve(
             WorkerPool(1, threads=threads, processor=processor) as pool,
         ):
             resources = Resources(Store(folder), pool, disk, data_dir and data_dir.absolute())
+            resources.allowed += map(check_reference, allowed)
             bus = MqttBus(access.address)
             await Agent(name, bus, access.topics, resources, Sensors(lambda: pool.rss)).run()

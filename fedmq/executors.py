@@ -5,7 +5,7 @@ processes implement them in a real run, and plain calls do on the virtual clock.
 """
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
@@ -55,6 +55,8 @@ class Work:
     """Where an answer goes that is too large for memory."""
     timeout: float
     """Seconds without progress after which the worker counts as hung."""
+    allowed: Sequence[str] = ()
+    """The files and modules of code that the device's owner lets a job run."""
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,14 @@ import click
     help="This device's data. Without a benchmark set, it gets its shards from the server.",
 )
 @click.option(
+    "--task",
+    "--algorithm",
+    "allowed",
+    multiple=True,
+    metavar="FILE_OR_MODULE",
+    help="Your own code that this device may run. Repeat it for more.",
+)
+@click.option(
     "--state-dir",
     type=click.Path(file_okay=False, path_type=Path),
     metavar="DIR",

@@ -80,6 +80,9 @@ class Bus(ABC):
                 self._filters.pop(name, None)
             self._unsubscribe(filters)
 
+    def keep_only(self, kept: str) -> None:
+        self.unsubscribe(*(name for name in self._filters if name != kept))
+
     @abstractmethod
     def publish(self, topic: str, payload: bytes, *, retain: bool = False) -> None: ...
 

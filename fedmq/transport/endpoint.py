@@ -69,6 +69,7 @@ class Endpoint(Generic[S]):
         self._echoed = asyncio.Event()
         self._contested = False
         self._gave_way = False
+        self._goodbye: bytes | None = None
 
     async def run(self, party: Party, work: Awaitable[T]) -> T:
         """Stay connected for as long as `work` lasts, then say goodbye."""
@@ -79,9 +80,23 @@ class Endpoint(Generic[S]):
             return await race(work, self.background.watch(), asyncio.shield(connection))
         finally:
             self._party = None
-            if self.status.live and not self._gave_way:
-                self.background.guard(lambda: self.announce(state="ended"))
-            await cancel([connection])
+            try:
+                if self.status.live and not self._gave_way and self.online.is_set():
+                    await self._say_goodbye()
+            finally:
+                await cancel([connection])
+
+    async def _say_goodbye(self) -> None:
+        """Wait for its echo, with nothing else coming.
+
+        Closing a socket that has unread data resets it, and the broker may then drop our last
+        messages and fire the will.
+        """
+        self.bus.keep_only(self._topic)
+        self.announce(state="ended")
+        self._goodbye = messages.encode(self.status)
+        self._echoed.clear()
+        await wait_for(self._echoed, _ECHO_SECONDS)
 
     async def claim(self) -> None:
         """Go online once the broker echoes our status and no live rival answers it."""
@@ -137,6 +152,8 @@ class Endpoint(Generic[S]):
     def received(self, topic: str, payload: bytes) -> None:
         if payload and self._party:
             self.background.guard(self._receive, self._party, topic, payload)
+        elif payload == self._goodbye:
+            self._echoed.set()
 
     def _receive(self, party: Party, topic: str, payload: bytes) -> None:
         try:

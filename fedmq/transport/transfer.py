@@ -112,7 +112,8 @@ class _Pull:
 
     def _ask(self, most: int) -> None:
         chunks = self._ledger.ask(most, now())
-        shared = self.ref.shared and bool(chunks) and self._losses < _BROADCAST_LOSSES
+        retained = self._endpoint.bus.retains and self._losses < _BROADCAST_LOSSES
+        shared = self.ref.shared and bool(chunks) and retained
         if shared:
             # Subscribing brings the chunks that are retained; the request has the server
             # publish those that no device has asked for yet.
