@@ -1,34 +1,51 @@
 """What a worker does for each kind of job. This is the device's side that imports torch."""
 
+import logging
+import os
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from types import ModuleType
 
-from fedmq.algorithms import Device
+from torch import nn
+
+from fedmq import user_code
+from fedmq.algorithms import Algorithm, Device
 from fedmq.algorithms.registry import build_algorithm
 from fedmq.blobs import Blob
 from fedmq.concurrency import now
 from fedmq.errors import FedmqError
 from fedmq.executors import Done, Work, WorkFailed
-from fedmq.learning import datasets, payloads
+from fedmq.learning import datasets, model_file, payloads
 from fedmq.learning.batches import Batches
 from fedmq.learning.hardware import choose_processor, seed_everything
+from fedmq.learning.own_data import private_parts, private_source
 from fedmq.learning.partition import noisy_clients, random_labels
 from fedmq.learning.payloads import Payload
-from fedmq.learning.task import Task, to_samples
+from fedmq.learning.recipe import Recipe
+from fedmq.learning.task import Task, to_samples, whole
+from fedmq.learning.task_file import TaskFile
 from fedmq.learning.training import Tick
-from fedmq.settings import Method, Processor
+from fedmq.learning.trial import try_one_batch
+from fedmq.learning.userdata import DataError
+from fedmq.settings import Processor
+
+log = logging.getLogger(__name__)
 
 
 async def perform(work: Work, processor: Processor, tick: Tick) -> Done:
-    """Do `work`, or raise `WorkFailed` with what its owner needs to see."""
+    """Do `work`, or raise `WorkFailed` with what the server's owner needs to see."""
     try:
         return await _Job(work, processor, tick).perform()
+    except DataError as error:
+        if str(error) != error.redacted:
+            log.warning("%s", error)  # The value itself stays on this device.
+        raise WorkFailed("error", error.redacted) from None
     except FedmqError as error:
         raise WorkFailed("error", str(error)) from None
-    except Exception as error:
-        summary = f"{type(error).__name__}: {error}".strip().partition("\n")[0]
-        raise WorkFailed("error", summary, traceback.format_exc()) from None
+    except (Exception, SystemExit) as error:
+        raise WorkFailed("error", user_code.describe_error(error), traceback.format_exc()) from None
 
 
 class _Job:
@@ -36,61 +53,136 @@ class _Job:
         self._work = work
         self._tick = tick
         self._seconds: dict[str, float] = {}
-        self._method = Method.model_validate(self._input("method"))
-        self._task = Task(self._method, choose_processor(processor))
+        self._recipe = Recipe.model_validate(self._input("recipe"))
+        self._method = self._recipe.method
+        file = TaskFile(self._module(self._recipe.task_code))
+        self._task = Task(self._recipe, choose_processor(processor), file)
 
     async def perform(self) -> Done:
-        match self._work.kind:
-            case "cut":
-                return self._cut()
-            case "stage":
-                return self._answer({}, samples=1)
-            case "train":
-                return await self._train()
-        raise FedmqError(f"This agent is too old for a job of kind {self._work.kind!r}.")
+        kinds: dict[str, Callable[[], Awaitable[Done]]] = {
+            "cut": self._cut,
+            "stage": self._stage,
+            "describe": self._describe,
+            "trial": self._trial,
+            "train": self._train,
+            "evaluate": self._evaluate,
+            "compare": self._compare,
+            "deliver": self._deliver,
+        }
+        if self._work.kind not in kinds:
+            raise FedmqError(f"This agent is too old for a job of kind {self._work.kind!r}.")
+        seed_everything(self._work.seed, self._task.processor)
+        return await kinds[self._work.kind]()
 
-    def _cut(self) -> Done:
+    async def _cut(self) -> Done:
         """The shard from this device's own copy of the set, or nothing if it has none."""
-        rows = self._input("rows")["rows"].numpy()
-        try:
-            images = datasets.load(self._method.dataset, "train", self._work.data_dir, rows)
-        except datasets.DatasetMissing:
-            return self._answer({})
-        return Done(self._store(to_samples(images)), samples=len(rows))
+        if benchmark := self._task.benchmark:
+            rows = self._input("rows")["rows"].numpy()
+            with suppress(datasets.DatasetMissing):
+                images = datasets.load(benchmark.name, "train", self._work.data_dir, rows)
+                return Done(self._store(to_samples(images)), samples=len(rows))
+        return self._answer({})
+
+    async def _stage(self) -> Done:
+        return self._answer({})
+
+    async def _describe(self) -> Done:
+        with self._phase("data"):
+            description = private_source(self._method, self._work.data_dir).describe()
+        return self._answer({"description": description.model_dump_json()})
+
+    async def _trial(self) -> Done:
+        data, held_out = self._data
+        self._algorithm  # noqa: B018 - Loading it is the test.
+        await try_one_batch(self._task, data)
+        return self._answer({"held_out": len(held_out or ())}, len(data or ()))
 
     async def _train(self) -> Done:
-        work = self._work
-        with self._phase("data"):
-            data, test_data = self._shard(), self._batches("test")
-        with self._phase("decode"):
-            algorithm = build_algorithm(self._method.algorithm)
-            payload = {**self._input("shared"), **self._input("personal")}
-        device = Device(self._task, work.client, work.seed, data, test_data, self._tick)
+        device, payload = self._device(), self._payload()
         with self._phase("train"):
-            seed_everything(work.seed, self._task.processor)
-            result = await algorithm.train(payload, device)
-        return self._answer(
-            {"payload": result, "epochs": device.epochs}, device.samples, device.steps
-        )
+            seed_everything(self._work.seed, self._task.processor)
+            result = await self._algorithm.train(payload, device)
+        if not isinstance(result, dict):
+            name = type(self._algorithm).__name__
+            raise FedmqError(f"{name}.train returns {type(result).__name__}, not a dict.")
+        return self._answer(result, device.samples, device.steps, epochs=device.epochs)
+
+    async def _evaluate(self) -> Done:
+        held_out, model = self._data[1], await self._predictor()
+        with self._phase("train"):
+            scores = await self._score(model)
+        return self._answer({"scores": scores}, len(held_out or ()))
+
+    async def _compare(self) -> Done:
+        """The shared model against one with the same start and epochs, and only this data."""
+        shared, device = await self._predictor(), self._device()
+        with self._phase("train"):
+            scores = {"shared": await self._score(shared)}
+            del shared
+            alone = self._task.model(self._input("start")["weights"])
+            for _ in range(self._input("start")["rounds"]):
+                await device.fit(alone)
+            scores["local"] = await self._score(alone)
+        return self._answer(scores, len(self._data[1] or ()))
+
+    async def _deliver(self) -> Done:
+        tensors = model_file.tensors_of(whole(await self._predictor()))
+        path = self._work.output_dir.parent / model_file.FILE_NAME
+        if path.exists():  # Linked, not moved, so that there is a model at every moment.
+            previous = path.with_stem("previous-model")
+            previous.unlink(missing_ok=True)
+            with suppress(OSError):
+                os.link(path, previous)
+        model_file.save_model(path, tensors, model_file.Card.of(self._recipe))
+        return self._answer({"path": str(path).encode(errors="replace").decode()})
+
+    async def _predictor(self) -> nn.Module:
+        return await self._algorithm.predictor(self._payload(), self._device())
+
+    async def _score(self, model: nn.Module) -> Payload:
+        held_out = self._data[1]
+        return await self._task.score(model, held_out, self._tick) if held_out else {}
+
+    @cached_property
+    def _algorithm(self) -> Algorithm:
+        return build_algorithm(self._method.algorithm, self._module(self._recipe.algorithm_code))
+
+    @cached_property
+    def _data(self) -> tuple[Batches | None, Batches | None]:
+        """What to train on, and what to score on."""
+        with self._phase("data"):
+            if self._method.data.private:
+                return private_parts(self._task, self._work.data_dir)
+            test = self._task.batches(self._input("test")) if "test" in self._work.inputs else None
+            return self._shard(), test
 
     def _shard(self) -> Batches | None:
         if "shard" not in self._work.inputs:
             return None
-        samples, method, client = self._input("shard"), self._method, self._work.client
+        method, client = self._method, self._work.client
+        samples = payloads.load(self._work.inputs["shard"], lazily=True)
         if client in noisy_clients(method.clients, method.noisy_clients, method.seed):
-            labels = random_labels(len(samples["targets"]), self._task.classes, method.seed, client)
-            samples = {**samples, "targets": labels}
+            count, classes = len(samples["targets"]), len(self._task.classes or ())
+            samples["targets"] = random_labels(count, classes, method.seed, client)
         return self._task.batches(samples)
 
-    def _batches(self, name: str) -> Batches | None:
-        return self._task.batches(self._input(name)) if name in self._work.inputs else None
+    def _device(self) -> Device:
+        return Device(self._task, self._work.client, self._work.seed, *self._data, self._tick)
+
+    def _payload(self) -> Payload:
+        with self._phase("decode"):
+            self._task.base = self._input("frozen")
+            return {**self._input("shared"), **self._input("personal")}
+
+    def _module(self, code: user_code.Code | None) -> ModuleType | None:
+        return user_code.load_allowed(code, self._work.allowed) if code else None
 
     def _input(self, name: str) -> Payload:
         return payloads.load(self._work.inputs[name]) if name in self._work.inputs else {}
 
-    def _answer(self, answer: Payload, samples: int = 0, steps: int = 0) -> Done:
+    def _answer(self, payload: Payload, samples: int = 0, steps: int = 0, **more: object) -> Done:
         with self._phase("encode"):
-            blob = self._store(answer)
+            blob = self._store({"payload": payload, **more})
         return Done(blob, int(samples), steps, self._seconds)
 
     def _store(self, payload: Payload) -> Blob:
@@ -100,4 +192,4 @@ class _Job:
     def _phase(self, name: str) -> Iterator[None]:
         began = now()
         yield
-        self._seconds[name] = now() - began
+        self._seconds[name] = self._seconds.get(name, 0) + now() - began

@@ -1,7 +1,7 @@
 """Many agents in one process. Each has its own connection; they share one pool of workers."""
 
 import tempfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -18,14 +18,26 @@ from fedmq.transport.mqtt import MqttBus
 
 @asynccontextmanager
 async def swarm(
-    count: int, address: Address, topics: Topics, pool: WorkerPool, shards: Path | None = None
+    devices: Mapping[str, Path | None],
+    address: Address,
+    topics: Topics,
+    pool: WorkerPool,
+    *,
+    shards: Path | None = None,
+    allowed: Sequence[str] = (),
+    state_dir: Path | None = None,
 ) -> AsyncIterator[list[Agent]]:
-    """With `shards`, they read those where the server keeps them, as devices with the set would."""
+    """`devices` gives each one's name and data folder.
+
+    With `shards`, they read those where the server keeps them, as devices with the set would.
+    Without `state_dir`, what they store is gone afterwards.
+    """
     sensors = Sensors(lambda: pool.rss)
     with tempfile.TemporaryDirectory(prefix="fedmq-devices-") as scratch:
         async with ThreadExecutor() as disk:
             agents = []
-            for name in (f"device-{number + 1}" for number in range(count)):
-                resources = Resources(Store(Path(scratch, name), shards), pool, disk)
+            for name, data_dir in devices.items():
+                store = Store(Path(state_dir or scratch, name), shards)
+                resources = Resources(store, pool, disk, data_dir, list(allowed))
                 agents.append(Agent(name, MqttBus(address), topics, resources, sensors))
             yield agents

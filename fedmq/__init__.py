@@ -1,3 +1,56 @@
-"""Federated learning on real edge devices, over MQTT."""
+"""Federated learning on real edge devices, over MQTT.
+
+The names in `__all__` are the public Python interface; every submodule is private. They are
+imported on first use, so that the command line and the agent start without torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from fedmq.algorithms import Algorithm, Device, Fleet, Mean, Missing, Offer, Reply, average
+    from fedmq.algorithms.fedavg import FedAvg
+    from fedmq.api import Result, load_model, train, train_async
+    from fedmq.errors import FedmqError, InputError
+    from fedmq.learning.task import Task
+    from fedmq.server.observer import Round
 
 __version__ = "0.1.0"
+
+__all__ = [
+    "Algorithm",
+    "Device",
+    "FedAvg",
+    "FedmqError",
+    "Fleet",
+    "InputError",
+    "Mean",
+    "Missing",
+    "Offer",
+    "Reply",
+    "Result",
+    "Round",
+    "Task",
+    "average",
+    "load_model",
+    "train",
+    "train_async",
+]
+
+_HOMES = {
+    **dict.fromkeys(__all__, "fedmq.algorithms"),
+    **dict.fromkeys(["Result", "Round", "load_model", "train", "train_async"], "fedmq.api"),
+    **dict.fromkeys(["FedmqError", "InputError"], "fedmq.errors"),
+    "FedAvg": "fedmq.algorithms.fedavg",
+    "Task": "fedmq.learning.task",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'fedmq' has no attribute {name!r}")
+        return getattr(import_module(_HOMES[name]), name)
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

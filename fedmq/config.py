@@ -1,5 +1,6 @@
 """Settings as people write them: TOML files and `--set`, merged, checked and saved."""
 
+import glob
 import json
 import tomllib
 from collections.abc import Iterator, Mapping
@@ -11,7 +12,8 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from fedmq.errors import InputError, unknown_name
-from fedmq.settings import Settings
+from fedmq.settings import BENCHMARK_NAMES, Settings
+from fedmq.sources import is_file
 from fedmq.transport.address import Address
 
 FORMAT = 1
@@ -21,6 +23,7 @@ M = TypeVar("M", bound=BaseModel)
 Layer = dict[str, Any]
 """Values by dotted name, such as "training.decay". A later layer wins over an earlier one."""
 
+_PATHS = ("data_dir", "join", "out", "training.initial_weights")
 _BOUNDS = {
     "greater_than": ("gt", "more than"),
     "greater_than_equal": ("ge", "at least"),
@@ -52,10 +55,23 @@ def read_file(path: Path) -> Layer:
     if (version := values.pop("format", FORMAT)) != FORMAT:
         raise InputError(f"{path} has format {version!r}, which needs a newer fedmq.")
     layer = to_layer(values)
-    for name in ("data_dir", "join", "out"):
-        if isinstance(layer.get(name), str):
-            layer[name] = str(path.parent / Path(layer[name]).expanduser())
+    for name, value in layer.items():
+        if isinstance(value, str) and _starts_at_the_file(name, value, layer, path.parent):
+            layer[name] = str((path.parent / Path(value).expanduser()).absolute())
     return layer
+
+
+def _starts_at_the_file(name: str, value: str, layer: Layer, folder: Path) -> bool:
+    if name == "dataset":  # A private path starts at each device's folder, and a name is no path.
+        is_path = value not in BENCHMARK_NAMES and not layer.get("data.private")
+        return is_path and matches_files(folder / value)
+    if name in ("task", "algorithm.name"):
+        return is_file(value.partition(":")[0])
+    return name in _PATHS
+
+
+def matches_files(path: Path) -> bool:
+    return path.exists() or any(glob.iglob(str(path), recursive=True))  # noqa: PTH207
 
 
 def _toml_hint(error: str) -> str:
@@ -127,11 +143,11 @@ def resolve(layer: Layer) -> Settings:
             if misplaced := [other for other in known if other.rpartition(".")[2] == leaf]:
                 raise InputError(f"Unknown setting {name!r}; did you mean {misplaced[0]!r}?")
             raise unknown_name("setting", name, known)
+        if name in _PATHS and isinstance(value, str | Path):
+            value = Path(value).expanduser()
+            value = value.absolute() if name == "training.initial_weights" else value
         section, _, key = name.rpartition(".")
         (nested.setdefault(section, {}) if section else nested)[key] = value
-    for name in ("data_dir", "join", "out"):
-        if isinstance(nested.get(name), str | Path):
-            nested[name] = Path(nested[name]).expanduser()
     return check(Settings, nested)
 
 
@@ -155,7 +171,7 @@ def check(model: type[M], values: Mapping[str, Any], section: str = "") -> M:
     if problem["type"] == "missing":
         raise InputError(f"The setting {name} is needed.")
     if isinstance(problem["input"], Mapping) and problem["type"] == "value_error":
-        raise InputError(f"{name}: {problem['ctx']['error']}")
+        raise InputError(f"{problem['ctx']['error']}.")
     raise InputError(f"{spelling(name)} {_requirement(problem)}, not {problem['input']!r}.")
 
 
@@ -184,7 +200,9 @@ def to_toml(settings: Settings) -> str:
     values = settings.model_dump(mode="json", exclude_none=True, exclude={"out", "resume"})
     if settings.round_limit:
         values["rounds"] = settings.round_limit
-    if settings.alpha is None:
+    if settings.data.private:
+        del values["clients"]
+    elif settings.alpha is None:
         values["iid"] = True
     if settings.broker:
         values["broker"] = str(Address.parse(settings.broker))

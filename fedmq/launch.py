@@ -12,6 +12,7 @@ from fedmq import config, resume
 from fedmq.concurrency import race
 from fedmq.errors import InputError
 from fedmq.executors import ThreadExecutor
+from fedmq.local_devices import local_devices
 from fedmq.processes import raise_open_file_limit
 from fedmq.protocol.topics import Topics
 from fedmq.security.access import resolve_access
@@ -25,16 +26,15 @@ if TYPE_CHECKING:
     from fedmq.server.run import Run
     from fedmq.server.run_folder import Summary
 
-LOCAL_DEVICES = 4
-
 
 def resolve_settings(given: config.Layer, *, local: bool) -> tuple[Settings, Settings | None]:
     """The settings of a run, and if it is resumed, those that it was saved with."""
-    defaults = {"devices": LOCAL_DEVICES} if local else {}
     if config.resolve({"resume": given.get("resume", False)}).resume:
         saved = resume.saved_layer(config.resolve({"out": given.get("out")}).out)
-        return config.resolve(config.merge(saved, given)), config.resolve(saved)
-    return config.resolve({"out": _new_folder(), **defaults, **given}), None
+        settings, before = config.resolve(config.merge(saved, given)), config.resolve(saved)
+    else:
+        settings, before = config.resolve({"out": _new_folder(), **given}), None
+    return local_devices(settings)[0] if local else settings, before
 
 
 def _new_folder() -> Path:
@@ -68,7 +68,7 @@ class Launch:
             pool = await self._start_workers(stack) if self._local else None
             # Imported only now, so that the workers load torch while this process does.
             from fedmq.learning.hardware import limited_threads
-            from fedmq.server.run import Executors, Run, settle
+            from fedmq.server.run import Executors, Run
             from fedmq.server.run_folder import RunFolder
 
             if pool:
@@ -78,19 +78,29 @@ class Launch:
             threads = [await stack.enter_async_context(ThreadExecutor()) for _ in range(2)]
             run = self._run = Run(self.settings, folder, Executors(*threads), observer)
             if self._saved:
-                resume.check_unchanged(settle(self._saved)[0], run.settings)
+                resume.check_unchanged(self._saved, run.settings)
             await run.prepare()
             await self._find_broker(stack)
             agents = []
             if pool:
-                topics, shards = Topics(self.settings.prefix), folder.spool.lasting.absolute()
-                local = swarm(self.settings.devices, self.address, topics, pool, shards)
+                # A private run is a rehearsal, so what its devices end up with is worth seeing.
+                kept = (self.out / "devices").absolute() if self.settings.data.private else None
+                local = swarm(
+                    local_devices(self.settings)[1],
+                    self.address,
+                    Topics(self.settings.prefix),
+                    pool,
+                    shards=folder.spool.lasting.absolute(),
+                    allowed=run.plan.own_code,
+                    state_dir=kept,
+                )
                 agents = await stack.enter_async_context(local)
             return await race(run.serve(MqttBus(self.address)), *(agent.run() for agent in agents))
 
     async def _start_workers(self, stack: AsyncExitStack) -> WorkerPool:
         settings = self.settings
-        jobs = min(settings.devices, settings.per_round or settings.clients)
+        clients = settings.devices if settings.data.private else settings.clients
+        jobs = min(settings.devices, settings.per_round or clients)
         size = settings.machine.workers or min(_cores(), jobs)
         # One thread each, so that the result does not depend on the number of cores.
         pool = WorkerPool(size, threads=1, processor=settings.machine.processor)

@@ -11,7 +11,7 @@ from fedmq.settings import Settings
 RUNS = Path("runs")
 
 _WHERE_THINGS_ARE = ("broker", "join", "prefix", "devices", "data_dir", "out", "resume")
-_FREE_SECTIONS = ("fleet.", "machine.")
+_FREE_SECTIONS = ("fleet.", "machine.", "report.")
 
 
 def saved_layer(out: Path | None) -> config.Layer:
@@ -31,6 +31,8 @@ def check_unchanged(saved: Settings, given: Settings) -> None:
     for name in {**before, **after}:
         old, new = before.get(name), after.get(name)
         if old == new or name in _WHERE_THINGS_ARE or name.startswith(_FREE_SECTIONS):
+            continue
+        if name == "task" and old and new:  # It may have moved; a change of its code is reported.
             continue
         if name in ("rounds", "max_minutes") and old and new and new > old:
             continue

@@ -5,12 +5,16 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
+from fedmq.data_settings import DataSettings
 from fedmq.errors import InputError
 from fedmq.protocol import limits
 from fedmq.protocol.topics import DEFAULT_PREFIX, check_prefix
+from fedmq.sources import is_file
 from fedmq.transport.address import Address
 
 DEFAULT_ROUNDS = 10
+DEFAULT_DATASET = "fashion-mini"
+BENCHMARK_NAMES = (DEFAULT_DATASET, "fashion-mnist", "mnist", "cifar10", "cifar100")
 
 
 def _not_a_switch(value: Any) -> Any:
@@ -34,6 +38,19 @@ class AlgorithmChoice(Section):
     model_config = ConfigDict(extra="allow")
     name: str = "fedavg"
 
+    @property
+    def reference(self) -> str | None:
+        """The user's file or module, for a name such as `mine.py` or `package.module:Class`."""
+        head, colon, _ = self.name.rpartition(":")
+        if colon and self.class_name:
+            return head
+        return self.name if is_file(self.name) else None
+
+    @property
+    def class_name(self) -> str | None:
+        _, colon, tail = self.name.rpartition(":")
+        return tail if colon and tail.isidentifier() else None
+
 
 class TrainingSettings(Section):
     optimizer: Literal["adam", "sgd"] = "adam"
@@ -41,6 +58,7 @@ class TrainingSettings(Section):
     momentum: Number = Field(default=0, ge=0, lt=1)
     weight_decay: Number = Field(default=0, ge=0)
     epoch_accuracy: bool = False
+    initial_weights: Path | None = None
 
     @model_validator(mode="after")
     def _momentum_is_for_sgd(self) -> Self:
@@ -57,6 +75,12 @@ class FleetSettings(Section):
         default=120 * 1024, ge=limits.MIN_CHUNK_BYTES, le=limits.MAX_CHUNK_BYTES
     )
     transfers: Whole = Field(default=64, ge=1)
+    max_samples: Whole = Field(default=10_000_000, ge=1)
+
+
+class ReportSettings(Section):
+    compare_local: bool = False
+    tensorboard: bool = False
 
 
 class MachineSettings(Section):
@@ -69,8 +93,8 @@ class Method(Section):
     """The settings that decide what is learned. Devices get these with each job."""
 
     algorithm: AlgorithmChoice = AlgorithmChoice()
-    model: str = "pi-cnn"
-    dataset: str = "fashion-mini"
+    model: str | None = None
+    dataset: str | None = Field(default=None, min_length=1)
     clients: Whole = Field(default=10, ge=1, le=1_000_000)
     per_round: Whole | None = Field(default=None, ge=1)
     epochs: Whole = Field(default=1, ge=1)
@@ -80,10 +104,11 @@ class Method(Section):
     noisy_clients: Whole = Field(default=0, ge=0)
     seed: Whole = Field(default=0, ge=0, lt=2**63)
     training: TrainingSettings = TrainingSettings()
+    data: DataSettings = DataSettings()
 
     @model_validator(mode="after")
     def _enough_clients(self) -> Self:
-        for name in ("per_round", "noisy_clients"):
+        for name in () if self.data.private else ("per_round", "noisy_clients"):
             if (count := getattr(self, name) or 0) > self.clients:
                 flag = f"--{name.replace('_', '-')}"
                 raise InputError(
@@ -94,6 +119,7 @@ class Method(Section):
 
 
 class Settings(Method):
+    task: str | None = Field(default=None, min_length=1)
     devices: Whole = Field(default=1, ge=1)
     rounds: Whole | None = Field(default=None, ge=1)
     max_minutes: Number | None = Field(default=None, gt=0)
@@ -107,6 +133,19 @@ class Settings(Method):
     resume: bool = False
     fleet: FleetSettings = FleetSettings()
     machine: MachineSettings = MachineSettings()
+    report: ReportSettings = ReportSettings()
+
+    @model_validator(mode="after")
+    def _private_data_is_not_divided(self) -> Self:
+        if not self.data.private:
+            if self.report.compare_local:
+                raise InputError("report.compare_local needs data.private=true.")
+        elif self.alpha or self.noisy_clients:
+            flag = "--alpha" if self.alpha else "--noisy-clients"
+            raise InputError(f"{flag} cannot be used with data.private, where no data is divided.")
+        elif "clients" in self.model_fields_set and self.clients != self.devices:
+            raise InputError("With data.private each device is one client; leave out --clients.")
+        return self
 
     @field_validator("prefix")
     @classmethod

@@ -19,7 +19,9 @@ def check_reference(reference: str) -> str:
     if not is_file(reference):
         if not re.fullmatch(r"\w+(\.\w+)*", reference):
             raise InputError(f"{reference!r} is neither a .py file nor the name of a module.")
-        return reference
+        if not Path(f"{reference}.py").is_file():
+            return reference
+        reference += ".py"  # The working folder is not on a console script's import path.
     path = _absolute(Path(reference).expanduser())
     if path.suffix != ".py" or not path.is_file():
         raise InputError(f"There is no Python file at {path}.")

@@ -12,9 +12,10 @@ from fedmq.transport.address import Address
 
 
 async def serve(broker, count):
+    devices = dict.fromkeys(f"device-{number + 1}" for number in range(count))
     async with (
         WorkerPool(1, threads=1, processor="cpu") as pool,
-        swarm(count, Address.parse(broker), Topics(), pool) as agents,
+        swarm(devices, Address.parse(broker), Topics(), pool) as agents,
         asyncio.TaskGroup() as group,
     ):
         await pool.warm_up()

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from fedmq.learning.batches import Batches
 from fedmq.learning.optimizers import Optimizer
 from fedmq.learning.task import Task
-from fedmq.learning.training import Tick, fit, score
+from fedmq.learning.training import Tick, fit
 
 
 class Device:
@@ -60,7 +60,7 @@ class Device:
             scores = {}
             for part, data in (("train", self._data), ("test", self._test_data)):
                 if data is not None and len(data):
-                    values = await score(model, data, self.task.measures, tick=self._alive)
+                    values = await self.task.score(model, data, self._alive)
                     scores.update({f"{part}_{name}": value for name, value in values.items()})
             self.epochs.append(scores)
 

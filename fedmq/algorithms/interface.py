@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol, TypeVar
 
 from pydantic import BaseModel, ConfigDict
+from torch import nn
 
 from fedmq.algorithms.device import Device
 from fedmq.learning.payloads import Payload, Weights
@@ -101,6 +102,14 @@ class Algorithm(BaseModel, ABC):
     def export(self, state: Payload) -> Mapping[str, Weights]:
         """On the server: the models to evaluate and save, by name."""
         return {"model": state["weights"]}
+
+    def offer(self, state: Payload, client: int) -> Offer:
+        """On the server: what `client` is sent to score the model on its data, or to keep it."""
+        return Offer(shared={"weights": state["weights"]})
+
+    async def predictor(self, payload: Payload, device: Device) -> nn.Module:
+        """On a device: the model that such an offer stands for."""
+        return device.task.model(payload["weights"])
 
     @abstractmethod
     async def train(self, payload: Payload, device: Device) -> Payload:

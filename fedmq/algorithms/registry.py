@@ -1,12 +1,18 @@
-"""Algorithms by their `--algorithm` name."""
+"""Algorithms by their `--algorithm` name: built in, installed, or in a user's file."""
+
+import inspect
+from importlib.metadata import entry_points
+from types import ModuleType
 
 from fedmq import config
 from fedmq.algorithms.centralised import Centralised
 from fedmq.algorithms.echo import Echo
 from fedmq.algorithms.fedavg import FedAvg
 from fedmq.algorithms.interface import Algorithm
-from fedmq.errors import unknown_name
+from fedmq.errors import InputError, unknown_name
 from fedmq.settings import AlgorithmChoice
+
+ENTRY_POINTS = "fedmq.algorithms"
 
 ALGORITHMS: dict[str, type[Algorithm]] = {
     "fedavg": FedAvg,
@@ -16,7 +22,40 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
 }
 
 
-def build_algorithm(choice: AlgorithmChoice) -> Algorithm:
-    if choice.name not in ALGORITHMS:
-        raise unknown_name("algorithm", choice.name, ALGORITHMS)
-    return config.check(ALGORITHMS[choice.name], choice.model_extra or {}, "algorithm.")
+def build_algorithm(choice: AlgorithmChoice, module: ModuleType | None = None) -> Algorithm:
+    """`module` is the user's code that `choice` names, which the caller has loaded."""
+    kind = _defined_in(module, choice.class_name) if module else _named(choice.name)
+    if inspect.isabstract(kind):
+        lacking = " and ".join(sorted(kind.__abstractmethods__))
+        raise InputError(f"The algorithm {kind.__name__} does not define {lacking}.")
+    return config.check(kind, choice.model_extra or {}, "algorithm.")
+
+
+def _named(name: str) -> type[Algorithm]:
+    if name in ALGORITHMS:
+        return ALGORITHMS[name]
+    installed = entry_points(group=ENTRY_POINTS)
+    if name not in installed.names:
+        raise unknown_name("algorithm", name, [*ALGORITHMS, *installed.names])
+    kind = installed[name].load()
+    if not (isinstance(kind, type) and issubclass(kind, Algorithm)):
+        raise InputError(f"The entry point {installed[name].value} is not a fedmq.Algorithm.")
+    return kind
+
+
+def _defined_in(module: ModuleType, wanted: str | None) -> type[Algorithm]:
+    found = {
+        name: value
+        for name, value in vars(module).items()
+        if isinstance(value, type)
+        and issubclass(value, Algorithm)
+        and (name == wanted or value.__module__ == module.__name__)
+    }
+    if wanted and wanted not in found:
+        raise unknown_name(f"algorithm in {module.__file__}", wanted, found)
+    if not wanted and len(found) != 1:
+        raise InputError(
+            f"{module.__file__} defines {len(found)} subclasses of fedmq.Algorithm; "
+            "define one, or name it as FILE.py:CLASS."
+        )
+    return found[wanted or next(iter(found))]

@@ -41,11 +41,11 @@ def as_json(summary: Summary) -> Iterator[str]:
 def as_csv(run: Run) -> Iterator[str]:
     """A row for each job."""
     phases = dict.fromkeys(chain(PHASES, *(job.seconds for job in run.jobs)))
-    yield _csv_row([*_JOB_FIELDS, *(f"{phase}_s" for phase in phases)])
+    yield csv_row([*_JOB_FIELDS, *(f"{phase}_s" for phase in phases)])
     for job in run.jobs:
         row = _job(job)
         seconds = row.pop("phases")
-        yield _csv_row([*row.values(), *(seconds.get(phase, 0.0) for phase in phases)])
+        yield csv_row([*row.values(), *(seconds.get(phase, 0.0) for phase in phases)])
 
 
 def as_trace(run: Run) -> Iterator[str]:
@@ -113,7 +113,7 @@ def _device(summary: Summary, name: str) -> dict[str, Any]:
     }
 
 
-def _csv_row(cells: Iterable[object]) -> str:
+def csv_row(cells: Iterable[object]) -> str:
     line = io.StringIO()
     csv.writer(line).writerow(_inert(cell) if isinstance(cell, str) else cell for cell in cells)
     return line.getvalue()

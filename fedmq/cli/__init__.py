@@ -9,6 +9,8 @@ from fedmq.cli.agent import agent
 from fedmq.cli.broker import broker
 from fedmq.cli.compare import compare
 from fedmq.cli.data import data
+from fedmq.cli.new import new
+from fedmq.cli.predict import predict
 from fedmq.cli.record import record
 from fedmq.cli.replay import replay
 from fedmq.cli.service import service
@@ -63,5 +65,18 @@ def main() -> None:
     """
 
 
-for command in (run, server, agent, data, replay, compare, top, record, broker, service):
+for command in (
+    run,
+    server,
+    agent,
+    data,
+    new,
+    predict,
+    replay,
+    compare,
+    top,
+    record,
+    broker,
+    service,
+):
     main.add_command(verbose_option(command))

@@ -2,7 +2,9 @@
 
 import shlex
 import sys
-from typing import Self
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
 
 from rich import filesize, progress
 from rich.console import Console
@@ -12,6 +14,9 @@ from fedmq.launch import Launch
 from fedmq.protocol.topics import DEFAULT_PREFIX
 from fedmq.server.observer import Observer, Round
 from fedmq.settings import Settings
+
+if TYPE_CHECKING:
+    from fedmq.server.run_folder import Summary
 
 
 class Display(Observer):
@@ -64,6 +69,10 @@ class Display(Observer):
         command += ["--prefix", prefix] if prefix != DEFAULT_PREFIX else []
         if joined := self._launch.settings.join:
             command = ["fedmq", "agent", "--join", "NAME.join"]
+        settings = self._launch.settings
+        for code in filter(None, [settings.task, settings.algorithm.reference]):
+            command += ["--task", Path(code).name]
+        command += ["--data-dir", "DIR"] if settings.data.private else []
         say(
             f"Waiting for {_count(needed, 'device')} at {address} ({present} present). "
             f"Start each with:\n{shlex.join(command)}"
@@ -81,8 +90,9 @@ class Display(Observer):
 
     def started(self, settings: Settings, devices: int, rounds_done: int) -> None:
         verb = f"Resuming after round {rounds_done}:" if rounds_done else "Starting"
+        sampled = min(settings.per_round or settings.clients, settings.clients)
         say(
-            f"{verb} {settings.algorithm.name} with {settings.per_round} of "
+            f"{verb} {Path(settings.algorithm.name).name} with {sampled} of "
             f"{_count(settings.clients, 'client')} a round, on {_count(devices, 'device')}."
         )
 
@@ -96,10 +106,9 @@ class Display(Observer):
 
     def round_finished(self, record: Round) -> None:
         parts = [f"Round {self._numbered(record.round)}"]
-        if record.accuracy is not None:
-            parts.append(f"accuracy {record.accuracy:5.1%}")
-        if record.loss is not None:
-            parts.append(f"loss {record.loss:.3f}")
+        parts += _scores(
+            {"accuracy": record.accuracy, "loss": record.loss, **(record.metrics or {})}
+        )
         parts.append(f"{record.seconds:.2f} s")
         parts.append(f"down {filesize.decimal(record.bytes_down)}")
         parts.append(f"up {filesize.decimal(record.bytes_up)}")
@@ -109,12 +118,34 @@ class Display(Observer):
             )
         say("  ".join(parts))
 
+    def finished(self, summary: "Summary") -> None:
+        for name, both in (summary.comparison or {}).items():
+            shared, alone = (", ".join(_scores(scores)) for scores in (both.shared, both.local))
+            scores = f"shared model: {shared}\nits own alone: {alone}"
+            say(f"{name}, on {_count(both.held_out, 'held-out sample')}\n{scores}")
+        if summary.delivered and (self._launch.settings.data.private or not self._local):
+            example = next(iter(summary.delivered.values()))
+            say(f"The model is on {_count(len(summary.delivered), 'device')}, as in {example}")
+        accuracy = "" if summary.accuracy is None else f" at {summary.accuracy:.1%} accuracy"
+        say(
+            f"Finished {_count(summary.rounds, 'round')} in {summary.elapsed_s:.1f} s{accuracy}. "
+            f"The run is in {self._launch.out}"
+        )
+
     def _numbered(self, number: int) -> str:
         return f"{number:>{len(str(self._limit))}}/{self._limit}" if self._limit else str(number)
 
     def _show(self, text: str, done: float, total: float) -> None:
         # A bar that has once been full stops its clock.
         self._bars.update(self._bar, description=text, completed=done * 0.9999, total=total)
+
+
+def _scores(scores: Mapping[str, float | None]) -> list[str]:
+    return [
+        f"accuracy {value:5.1%}" if name == "accuracy" else f"{name} {value:#.4g}"
+        for name, value in scores.items()
+        if value is not None
+    ]
 
 
 def _count(number: int, noun: str) -> str:

@@ -14,9 +14,10 @@ _Command = Callable[..., None]
 
 # Values stay text here: `fedmq.config` checks them, in the same words as those from a file.
 _SETTINGS = [
-    ("--algorithm", "NAME", "fedavg, centralised or echo.  [default: fedavg]"),
-    ("--model", "NAME", "[default: pi-cnn]"),
-    ("--dataset", "NAME", "See `fedmq data`.  [default: fashion-mini]"),
+    ("--algorithm", "NAME", "fedavg, centralised, echo, or your FILE.py.  [default: fedavg]"),
+    ("--task", "FILE_OR_MODULE", "Your own model or data loading; see `fedmq new`."),
+    ("--model", "NAME", "pi-cnn or mlp.  [default: the task's, else what suits the data]"),
+    ("--dataset", "NAME", "One from `fedmq data`, or a path or glob.  [default: fashion-mini]"),
     ("--data-dir", "DIR", "Where data sets are.  [default: ~/.cache/fedmq/datasets]"),
     ("--clients", "K", "Shards that the data is split into.  [default: 10]"),
     ("--per-round", "S", "Clients sampled in a round.  [default: all]"),
@@ -97,6 +98,4 @@ def _train(local: bool, file: Path | None, assignments: list[str], **flags: Any)
         if launch.resumable:
             error.add_note(f"Then, to continue: {command}")
         raise
-    accuracy = "" if summary.accuracy is None else f" at {summary.accuracy:.1%} accuracy"
-    rounds = f"{summary.rounds} round{'s' * (summary.rounds != 1)}"
-    say(f"Finished {rounds} in {summary.elapsed_s:.1f} s{accuracy}. The run is in {launch.out}")
+    display.finished(summary)

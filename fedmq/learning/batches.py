@@ -5,6 +5,8 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from fedmq.protocol.codec import map_leaves
+
 
 class Batches(Protocol):
     """Samples that can be drawn in any order, a batch at a time."""
@@ -19,11 +21,13 @@ class Batches(Protocol):
 class TensorBatches:
     """Samples held in memory, ready for the model."""
 
-    inputs: Tensor
+    inputs: Any
+    """A tensor, or a dict or list of them."""
     targets: Tensor
 
     def __len__(self) -> int:
         return len(self.targets)
 
-    def take(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        return self.inputs.index_select(0, rows), self.targets.index_select(0, rows)
+    def take(self, rows: Tensor) -> tuple[Any, Tensor]:
+        inputs = map_leaves(lambda values: values.index_select(0, rows), self.inputs)
+        return inputs, self.targets.index_select(0, rows)

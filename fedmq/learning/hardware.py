@@ -42,6 +42,19 @@ def seed_everything(seed: int, processor: torch.device) -> None:
     np.random.seed(seed % 2**32)
 
 
+@contextmanager
+def seeded(seed: int, processor: torch.device | None = None) -> Iterator[None]:
+    """For the server, which may be running inside a user's program with random state of its own."""
+    states = torch.get_rng_state(), random.getstate(), np.random.get_state()
+    seed_everything(seed, processor or torch.device("cpu"))
+    try:
+        yield
+    finally:
+        torch.set_rng_state(states[0])
+        random.setstate(states[1])
+        np.random.set_state(states[2])
+
+
 def keep_freed_memory() -> None:
     """Stop glibc from returning a step's buffers to the kernel, to be faulted in by the next.
 

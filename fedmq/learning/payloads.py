@@ -1,6 +1,8 @@
 """Payloads with torch tensors, to and from their encoding."""
 
+import mmap
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -26,7 +28,11 @@ def decode(data: bytearray | memoryview) -> Any:
     return codec.map_leaves(_to_tensor, codec.decode(data))
 
 
-def load(blob: Blob) -> Any:
+def load(blob: Blob, *, lazily: bool = False) -> Any:
+    """`lazily` maps a file, so that only the parts in use take memory."""
+    if lazily and isinstance(blob.source, Path):
+        with blob.source.open("rb") as file:
+            return decode(memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)))
     return decode(blob.load())
 
 

@@ -15,11 +15,11 @@ _PIXELS_AT_ONCE = 1 << 18
 class PiCnn(nn.Module):
     """Two convolutions and two linear layers: 406,922 parameters on CIFAR-10."""
 
-    def __init__(self, height: int, width: int, classes: int) -> None:
+    def __init__(self, height: int, width: int, classes: int, channels: int = 1) -> None:
         super().__init__()
         if min(height, width) < 6:
             raise InputError(f"pi-cnn needs images of at least 6×6 pixels, not {height}×{width}.")
-        self.conv1 = nn.Conv2d(1, 16, 3)
+        self.conv1 = nn.Conv2d(channels, 16, 3)
         self.conv2 = nn.Conv2d(16, 32, 3)
         self.fc1 = nn.Linear(32 * ((height - 4) // 2) * ((width - 4) // 2), 64)
         self.fc2 = nn.Linear(64, classes)
@@ -27,7 +27,10 @@ class PiCnn(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         # Pooling is many times faster on channels-last maps. With one channel that layout is
         # only a change of strides, and both convolutions then keep it.
-        images = images.squeeze(1).unsqueeze(3).permute(0, 3, 1, 2)
+        if images.shape[1] == 1:
+            images = images.squeeze(1).unsqueeze(3).permute(0, 3, 1, 2)
+        else:
+            images = images.contiguous(memory_format=torch.channels_last)
         # ReLU commutes with a maximum, and after pooling it has a quarter of the work.
         maps = F.max_pool2d(self.conv2(self.conv1(images).relu_()), 2)
         # Flattening in storage order first makes the gradient return in that order too;

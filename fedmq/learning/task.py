@@ -1,24 +1,22 @@
 """What is learned: the model, its loss and optimizer, and how samples become its inputs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from fedmq.errors import unknown_name
+from fedmq.errors import InputError, unknown_name
+from fedmq.learning import measures
 from fedmq.learning.batches import Batches, TensorBatches
-from fedmq.learning.datasets import Images, benchmark
+from fedmq.learning.datasets import BENCHMARKS, Images
+from fedmq.learning.models import MODELS
 from fedmq.learning.optimizers import Optimizer, make_optimizer
 from fedmq.learning.payloads import Payload, Weights
-from fedmq.learning.pi_cnn import PiCnn, greyscale
-from fedmq.learning.training import accuracy
-from fedmq.settings import Method
-
-Measure = Callable[[Any, Tensor], Tensor | float]
-
-MODELS = ("pi-cnn",)
+from fedmq.learning.pi_cnn import greyscale
+from fedmq.learning.recipe import Recipe
+from fedmq.learning.task_file import TaskFile, call, place_of
+from fedmq.learning.training import Tick, score
 
 
 def to_samples(images: Images) -> Payload:
@@ -27,48 +25,104 @@ def to_samples(images: Images) -> Payload:
 
 
 class Task:
-    def __init__(self, method: Method, processor: torch.device) -> None:
-        if method.model not in MODELS:
-            raise unknown_name("model", method.model, MODELS)
-        self.method = method
+    """An algorithm uses `model`, `weights`, `loss` and `optimizer`; the rest is the runtime's."""
+
+    def __init__(
+        self, recipe: Recipe, processor: torch.device, file: TaskFile | None = None
+    ) -> None:
+        self.recipe = recipe
+        self.method = recipe.method
         self.processor = processor
-        self._benchmark = benchmark(method.dataset)
+        self.file = file or TaskFile()
+        self.benchmark = BENCHMARKS.get(self.method.dataset or "")
+        self.base: Weights = {}
+        """Goes into each new model: the starting weights, or on a device their frozen part."""
+        if self.method.model not in (None, *MODELS):
+            raise unknown_name("model", str(self.method.model), MODELS)
 
     @property
-    def classes(self) -> int:
-        return len(self._benchmark.classes)
+    def classes(self) -> tuple[str, ...] | None:
+        source = self.benchmark or self.recipe.preprocessing
+        return source.classes if source else None
 
     @property
-    def measures(self) -> Mapping[str, Measure]:
-        return {"loss": self.loss, "accuracy": accuracy}
+    def input_shape(self) -> tuple[int, ...] | None:
+        """Of one sample. None where the task's own `load_data` decides."""
+        if self.benchmark:
+            channels, height, width = self.benchmark.shape
+            return (1 if self.method.model == "pi-cnn" else channels, height, width)
+        return self.recipe.preprocessing.input_shape if self.recipe.preprocessing else None
 
     def model(self, weights: Weights | None = None) -> nn.Module:
-        """A new model on this machine's processor, freshly initialised or holding `weights`."""
-        _, height, width = self._benchmark.shape
-        model = PiCnn(height, width, self.classes)
-        if weights is not None:
-            model.load_state_dict(weights)
+        """A new model on this machine's processor, holding `weights` or the starting ones."""
+        model = self._build()
+        if weights is not None or self.base:
+            model.load_state_dict({**self.base, **(weights or {})}, strict=weights is not None)
         return model.to(self.processor)
 
+    def _build(self) -> nn.Module:
+        schema, shape = self.recipe.preprocessing, self.input_shape
+        outputs = schema.outputs if schema else len(self.classes or ()) or None
+        if (build := self.file.build_model) and not self.method.model:
+            model = call(build, input_shape=shape, outputs=outputs)
+            if not isinstance(model, nn.Module):
+                raise InputError(
+                    f"{place_of(build)} returns {type(model).__name__}, not a torch.nn.Module."
+                )
+            return model
+        if not (shape and outputs):
+            raise InputError(f"{self.file.path} loads its own data, so it needs a build_model too.")
+        return MODELS[self.method.model or ("pi-cnn" if len(shape) == 3 else "mlp")](shape, outputs)
+
     def weights(self, model: nn.Module) -> Weights:
-        """What travels of `model`, on the CPU."""
-        return {name: tensor.cpu() for name, tensor in model.state_dict().items()}
+        """What travels of `model`: all but the parameters that do not train, on the CPU."""
+        frozen = frozen_names(model)
+        return {name: value for name, value in whole(model).items() if name not in frozen}
 
     def loss(self, outputs: Any, targets: Tensor) -> Tensor:
-        return F.cross_entropy(outputs, targets)
+        loss: Tensor = (self.file.loss or measures.default_loss)(outputs, targets)
+        return loss
 
     def optimizer(self, model: nn.Module) -> Optimizer:
-        training = self.method.training
+        training, lr = self.method.training, self.method.lr
+        if build := self.file.build_optimizer:
+            optimizer: Optimizer = call(build, model, lr=lr)
+            return optimizer
         return make_optimizer(
             training.optimizer,
             model,
-            lr=self.method.lr,
+            lr=lr,
             momentum=training.momentum,
             weight_decay=training.weight_decay,
         )
 
+    async def score(
+        self, model: nn.Module, data: Batches, tick: Tick | None = None
+    ) -> Mapping[str, float]:
+        """The loss, and each metric that applies, as means over the samples."""
+        chosen = measures.metrics(self.file.metrics, self.recipe.preprocessing)
+        scores = await score(model, data, {**chosen, "loss": self.loss}, tick=tick)
+        return measures.applicable(scores, own=self.file.metrics)
+
     def batches(self, samples: Payload) -> Batches:
         """Samples as they travel, made ready for the model."""
-        pixels, labels = torch.as_tensor(samples["inputs"]), torch.as_tensor(samples["targets"])
-        inputs = greyscale(pixels, self._benchmark.grey_mean, self._benchmark.grey_std)
-        return TensorBatches(inputs, labels.clone())  # A view would keep the raw pixels alive.
+        inputs, targets = samples["inputs"], torch.as_tensor(samples["targets"])
+        if benchmark := self.benchmark:
+            pixels, mean, std = torch.as_tensor(inputs), benchmark.grey_mean, benchmark.grey_std
+            if self.method.model == "pi-cnn":
+                inputs = greyscale(pixels, mean, std)
+            else:
+                inputs = pixels.float().div_(255).sub_(mean).div_(std)
+            targets = targets.clone()  # A view would keep the raw pixels alive.
+        return TensorBatches(inputs, targets)
+
+
+def whole(model: nn.Module) -> Weights:
+    """The state dict, on the CPU."""
+    state = model.state_dict()
+    return {name: v.cpu() if isinstance(v, Tensor) else v for name, v in state.items()}
+
+
+def frozen_names(model: nn.Module) -> set[str]:
+    parameters = model.named_parameters(remove_duplicate=False)
+    return {name for name, parameter in parameters if not parameter.requires_grad}

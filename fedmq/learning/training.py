@@ -1,7 +1,7 @@
 """The one local training loop, and the scoring that goes with it."""
 
 import math
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -92,6 +92,15 @@ async def score(
         if tick is not None and not await tick(len(rows)):
             break
     return {name: mean.value() for name, mean in means.items()}
+
+
+def outputs_of(model: nn.Module, data: Batches, batch_size: int = 64) -> Iterator[Any]:
+    """What the model says for each batch of `data`, in order."""
+    placement = _Placement.of(model.eval())
+    for rows in torch.split(torch.arange(len(data)), batch_size):
+        with torch.no_grad():
+            outputs = model(placement.batch(data, rows)[0])
+        yield outputs
 
 
 def accuracy(outputs: Tensor, targets: Tensor) -> Tensor:

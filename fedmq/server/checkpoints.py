@@ -4,6 +4,7 @@ import hashlib
 import logging
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -11,7 +12,8 @@ from fedmq.blobs import digest_of
 from fedmq.errors import FedmqError, InputError
 from fedmq.files import write_atomically
 from fedmq.learning import payloads
-from fedmq.learning.payloads import Payload
+from fedmq.learning.payloads import Payload, Weights
+from fedmq.learning.userdata import Schema
 from fedmq.server.fleet import FleetState
 from fedmq.server.observer import Round
 
@@ -31,6 +33,9 @@ class Progress(BaseModel):
     """The round just finished, before its evaluation. None before round 1."""
     homes: dict[int, str] = {}
     fleet: FleetState = FleetState()
+    preprocessing: Schema | None = None
+    code: list[str] = []
+    """The digests of the user's code."""
 
     @property
     def round(self) -> int:
@@ -58,16 +63,27 @@ class Checkpoints:
         self._folder = folder
 
     def save(self, checkpoint: Checkpoint) -> None:
-        self._folder.mkdir(exist_ok=True)
-        progress = checkpoint.progress.model_dump()
-        pieces = payloads.encode(
-            {"format": FORMAT, "progress": progress, "state": checkpoint.state}
-        )
-        digest = bytes.fromhex(digest_of(pieces))
-        write_atomically(self._path(checkpoint.progress.round), [*pieces, digest])
+        content = {"progress": checkpoint.progress.model_dump(), "state": checkpoint.state}
+        self._write(self._path(checkpoint.progress.round), content)
 
     def load(self, number: int) -> Checkpoint:
-        path = self._path(number)
+        saved = self._read(self._path(number))
+        return Checkpoint(Progress.model_validate(saved["progress"]), saved["state"])
+
+    def save_start(self, trained: Weights, frozen: Weights) -> None:
+        """The starting weights are kept for the whole run, as no round's state has the frozen."""
+        self._write(self._folder / "start.fmq", {"trained": trained, "frozen": frozen})
+
+    def load_start(self) -> tuple[Weights, Weights]:
+        saved = self._read(self._folder / "start.fmq")
+        return saved["trained"], saved["frozen"]
+
+    def _write(self, path: Path, content: Payload) -> None:
+        self._folder.mkdir(exist_ok=True)
+        pieces = payloads.encode({"format": FORMAT, **content})
+        write_atomically(path, [*pieces, bytes.fromhex(digest_of(pieces))])
+
+    def _read(self, path: Path) -> Any:
         try:
             with path.open("rb") as file:
                 data = memoryview(bytearray(path.stat().st_size))
@@ -80,7 +96,7 @@ class Checkpoints:
         saved = payloads.decode(body)
         if saved["format"] != FORMAT:
             raise InputError(f"{path} has format {saved['format']}, which needs a newer fedmq.")
-        return Checkpoint(Progress.model_validate(saved["progress"]), saved["state"])
+        return saved
 
     def newest_usable(self, evaluated: int) -> Progress | None:
         """The latest one to go on from, or None if the run had not got as far as its first.

@@ -1,7 +1,6 @@
 """What a reply must satisfy before an algorithm sees it."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from fedmq.learning import payloads
 from fedmq.learning.payloads import Payload
 from fedmq.protocol.codec import map_leaves
 from fedmq.protocol.limits import ProtocolError
+from fedmq.server.observer import finite_scores
 
 _MAY_BE_INFINITE = " with infinities"
 
@@ -41,8 +41,8 @@ def size_limit(example: Payload) -> int:
     return sum(map(len, payloads.encode(example))) + 2**20
 
 
-def check_samples(samples: int, most: int) -> None:
-    if samples < 1:
+def check_samples(samples: int, least: int, most: int) -> None:
+    if samples < least:
         raise Rejected(f"it claims {samples} samples")
     if samples > most:
         raise Rejected(f"it claims {samples:,} samples and can have at most {most:,}")
@@ -58,11 +58,6 @@ def check_reply(blob: Blob, layout: Any) -> list[dict[str, float | None]]:
         raise Rejected("it is not laid out as a reply") from None
     _check(envelope.payload, layout, "")
     return [finite_scores(scores) for scores in envelope.epochs]
-
-
-def finite_scores(scores: Mapping[str, float]) -> dict[str, float | None]:
-    """JSON has no NaN."""
-    return {name: value if math.isfinite(value) else None for name, value in scores.items()}
 
 
 def _check(value: Any, layout: Any, path: str) -> None:

@@ -221,7 +221,8 @@ class Dispatcher:
         if outcome.cause != "absent":
             record.failed(outcome)
         again = self._worth_another_try(job)
-        self._tell(job, outcome, again)
+        if not job.spec.device:  # Whoever sent an errand tells of its failure.
+            self._tell(job, outcome, again)
         if again:
             self._queues[None] = {job.spec.id: job, **self._queues[None]}
         else:

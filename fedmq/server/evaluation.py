@@ -10,16 +10,13 @@ from fedmq.algorithms import Algorithm
 from fedmq.concurrency import run_without_loop
 from fedmq.executors import Executor
 from fedmq.learning.batches import Batches
+from fedmq.learning.hardware import seeded
 from fedmq.learning.task import Task
-from fedmq.learning.training import score
-from fedmq.server.checks import finite_scores
 from fedmq.server.observer import Round
 from fedmq.server.run_folder import RunFolder
 
 # Each waiting round holds a checkpoint on disk, so training may run only this far ahead.
 _MOST_WAITING = 8
-
-Scores = dict[str, float | None]
 
 
 class TestSet:
@@ -29,16 +26,17 @@ class TestSet:
         self._algorithm = algorithm
         self._checkpoints = folder.checkpoints
         # Built now: building draws on torch's one generator, which a step may be using later.
-        self._model = task.model()
+        with seeded(0):
+            self._model = task.model()
 
-    def score(self, number: int) -> Scores:
+    def score(self, number: int) -> dict[str, float]:
         """Blocks. Several models are scored by their mean."""
         results = []
         for weights in self._algorithm.export(self._checkpoints.load(number).state).values():
-            self._model.load_state_dict(weights)
-            results.append(run_without_loop(score(self._model, self._data, self._task.measures)))
+            self._model.load_state_dict({**self._task.base, **weights})
+            results.append(run_without_loop(self._task.score(self._model, self._data)))
         names = results[0] if results else ()
-        return finite_scores({name: fmean(result[name] for result in results) for name in names})
+        return {name: fmean(result[name] for result in results) for name in names}
 
 
 class Evaluator:
@@ -80,7 +78,7 @@ class Evaluator:
 
     def _record(self, record: Round) -> Round:
         if self._test_set:
-            record = record.model_copy(update=self._test_set.score(record.round))
+            record = record.scored(self._test_set.score(record.round))
         self._folder.add_round(record)
         self.last = record
         self._folder.checkpoints.keep(first=record.round - 1)

@@ -12,19 +12,15 @@ from typing import Any, TypeVar
 from pydantic import BaseModel
 
 from fedmq.algorithms import Missing, Offer, Reply
-from fedmq.blobs import Blob
 from fedmq.concurrency import now
 from fedmq.errors import FedmqError
 from fedmq.executors import Executor
-from fedmq.learning import payloads
-from fedmq.learning.payloads import Payload
-from fedmq.protocol.messages import BlobRef
 from fedmq.seeds import derive_seed
-from fedmq.server.checks import layout_of, size_limit
 from fedmq.server.clients import Clients
 from fedmq.server.dispatcher import Dispatcher
 from fedmq.server.jobs import Answer, Job, JobSpec, Setback
 from fedmq.server.observer import Observer
+from fedmq.server.offers import payload_of, write_offers
 from fedmq.server.spool import Spool
 from fedmq.settings import Settings
 
@@ -93,7 +89,7 @@ class ServerFleet:
 
     @property
     def clients(self) -> int:
-        return self._settings.clients
+        return self._clients.count
 
     def begin(self, number: int, avoided: Collection[int] = ()) -> None:
         """Start a try at round `number`, sampling the `avoided` clients last."""
@@ -170,7 +166,7 @@ class ServerFleet:
         if unknown := [client for client in offers if client not in range(self.clients)]:
             raise ValueError(f"there is no client {unknown[0]!r}")
         specs = []
-        for client, terms in (await self.compute(self._write, offers)).items():
+        for client, terms in (await self.compute(write_offers, offers, self._spool)).items():
             self._sequences[client] += 1
             specs.append(self._spec("train", client, self._sequences[client], terms))
         jobs = await self._start(specs)
@@ -179,26 +175,8 @@ class ServerFleet:
         self._observer.jobs_ended(self.round, self.tally.ended, self.tally.offered)
         return jobs
 
-    def _write(self, offers: Mapping[int, Offer]) -> dict[int, dict[str, Any]]:
-        """Blocks. A payload that many offers hold is encoded once."""
-        refs: dict[tuple[int, str], BlobRef] = {}
-        bounds: dict[int, dict[str, Any]] = {id(None): {}}
-        terms = {}
-        for client, offer in sorted(offers.items()):
-            inputs = {}
-            for name, payload in (("shared", offer.shared), ("personal", offer.personal)):
-                if payload:
-                    if (key := (id(payload), name)) not in refs:
-                        pieces = payloads.encode(payload)
-                        refs[key] = self._spool.put_offer(pieces, shared=name == "shared")
-                    inputs[name] = refs[key]
-            if offer.expect is not None and id(offer.expect) not in bounds:
-                layout, most = layout_of(offer.expect), size_limit(offer.expect)
-                bounds[id(offer.expect)] = {"layout": layout, "max_bytes": most}
-            terms[int(client)] = {"inputs": inputs, **bounds[id(offer.expect)]}
-        return terms
-
     def _spec(self, kind: str, client: int, sequence: int, terms: Mapping[str, Any]) -> JobSpec:
+        inputs = {**self._clients.inputs, **self._clients.frozen, **terms["inputs"]}
         return JobSpec(
             run=self._run,
             kind=kind,
@@ -207,7 +185,7 @@ class ServerFleet:
             round=self.round,
             shard=self._clients.shard(client),
             max_samples=self._clients.max_samples(client),
-            **{**terms, "inputs": {**self._clients.inputs, **terms["inputs"]}},
+            **{**terms, "inputs": inputs},
         )
 
     async def _start(self, specs: Sequence[JobSpec]) -> list[Job]:
@@ -254,10 +232,5 @@ class ServerFleet:
         tally.reported += 1
         if outcome.epochs:
             tally.local_epochs[str(spec.client)] = outcome.epochs
-        load = partial(_payload_of, outcome.blob)
+        load = partial(payload_of, outcome.blob)
         return Reply(spec.client, outcome.device, spec.round, outcome.samples, outcome.steps, load)
-
-
-def _payload_of(blob: Blob) -> Payload:
-    payload: Payload = payloads.load(blob).get("payload", {})
-    return payload

@@ -25,6 +25,8 @@ class JobSpec(BaseModel):
     sequence: int
     """Counts this client's jobs of this kind."""
     round: int
+    device: str | None = None
+    """Set for an errand, which asks one device about itself."""
     inputs: dict[str, BlobRef]
     shard: Shard | None = None
     layout: Any = None
@@ -36,6 +38,7 @@ class JobSpec(BaseModel):
     def id(self) -> str:
         """Equal only for jobs with the same answer, so that a stored one can stand in."""
         parts = [self.run, *(f"{name}={ref.digest}" for name, ref in sorted(self.inputs.items()))]
+        parts += [self.device] if self.device else []
         inputs = hashlib.sha256(" ".join(parts).encode()).hexdigest()[:12]
         return f"{self.kind}-{self.client}-{self.sequence}-{inputs}"
 

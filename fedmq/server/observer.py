@@ -1,5 +1,8 @@
 """How a run tells its owner about its progress. Notices and warnings go to `logging`."""
 
+import math
+from collections.abc import Mapping
+
 from pydantic import BaseModel
 
 from fedmq.settings import Settings
@@ -18,7 +21,29 @@ class Round(BaseModel):
     bytes_up: int
     reported: int
     missing: dict[str, str]
+    metrics: dict[str, float | None] | None = None
+    """Scores besides accuracy and loss."""
+    evaluated: int | None = None
+    """The held-out samples that devices scored, where evaluation is federated."""
     local_epochs: dict[str, list[dict[str, float | None]]] | None = None
+
+    def scored(self, scores: Mapping[str, float]) -> "Round":
+        others = finite_scores(scores)
+        main = {name: others.pop(name, None) for name in ("accuracy", "loss")}
+        return self.model_copy(update={**main, "metrics": others or None})
+
+
+class Comparison(BaseModel):
+    """One device's scores on its held-out data, for the shared model and for its own alone."""
+
+    held_out: int
+    shared: dict[str, float]
+    local: dict[str, float]
+
+
+def finite_scores(scores: Mapping[str, float]) -> dict[str, float | None]:
+    """JSON has no NaN."""
+    return {name: value if math.isfinite(value) else None for name, value in scores.items()}
 
 
 class Observer:

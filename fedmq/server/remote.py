@@ -262,7 +262,7 @@ class RemoteDevice:
     async def _collect(self, attempt: _Attempt, reply: Reply) -> None:
         services, job = self._services, attempt.job
         try:
-            check_samples(reply.samples, job.spec.max_samples)
+            check_samples(reply.samples, int(job.spec.kind == "train"), job.spec.max_samples)
             if reply.blob.size > job.spec.max_bytes:
                 raise Rejected(f"it has {reply.blob.size:,} bytes, far more than its model")
             async with services.upload_slots:

@@ -11,12 +11,14 @@ from fedmq.algorithms import Algorithm
 from fedmq.concurrency import now, race, wait_for
 from fedmq.errors import FedmqError
 from fedmq.learning.payloads import Payload
+from fedmq.server.admission import Admission
 from fedmq.server.checkpoints import Checkpoint, Progress
 from fedmq.server.clients import Clients, natural_order
 from fedmq.server.evaluation import Evaluator
 from fedmq.server.fleet import BelowQuorum, ServerFleet
 from fedmq.server.hub import Hub
 from fedmq.server.observer import Round
+from fedmq.server.on_devices import OnDevices
 from fedmq.server.run_folder import RunFolder
 from fedmq.settings import Settings
 
@@ -39,9 +41,30 @@ class Rounds:
     evaluator: Evaluator
     progress: Progress
     """That of the latest checkpoint."""
+    on_devices: OnDevices | None
+    """Set where the devices score each round, as the server has nothing to score on."""
+    admission: Admission | None
+    """Set where a device that joins brings a new client."""
+
+    @property
+    def unevaluated(self) -> range:
+        """The rounds that a crash left checkpointed but not recorded."""
+        last = self.evaluator.last
+        return range((last.round if last else 0) + 1, self.progress.round + 1)
+
+    async def evaluate_backlog(self) -> None:
+        for number in self.unevaluated:
+            checkpoint = await self.fleet.compute(self.folder.checkpoints.load, number)
+            if record := checkpoint.progress.record:
+                await self._evaluate(record, checkpoint.state)
+
+    async def _evaluate(self, record: Round, state: Payload) -> None:
+        if self.on_devices:
+            record = await race(self.on_devices.evaluate(record, state), self._remind(record.round))
+        await self.evaluator.add(record)
 
     async def run(self) -> None:
-        settings, evaluator = self.settings, self.evaluator
+        settings = self.settings
         origin = now() - self.progress.elapsed
         deadline = origin + 60 * settings.max_minutes if settings.max_minutes else None
         state = await self._go_back()
@@ -58,9 +81,8 @@ class Rounds:
                 break
             record = self._record(number, origin)
             await self._checkpoint(record, state)
-            await evaluator.add(record)
+            await self._evaluate(record, state)
         self.fleet.abandon()
-        await evaluator.catch_up()
 
     async def is_done(self) -> bool:
         settings, progress = self.settings, self.progress
@@ -71,12 +93,14 @@ class Rounds:
         if settings.target_accuracy:
             await self.evaluator.catch_up()
             last = self.evaluator.last
+            if last and last.accuracy is None and last.loss is not None:
+                raise FedmqError("--target-accuracy cannot stop this task, which has no accuracy.")
             return last is not None and (last.accuracy or 0) >= settings.target_accuracy
         return False
 
     async def checkpoint_homes(self) -> None:
         """Add to the latest checkpoint where the clients now live."""
-        self.progress = self.progress.model_copy(update={"homes": self.clients.homes})
+        self.progress = self.progress.model_copy(update={"homes": dict(self.clients.homes)})
         checkpoints = self.folder.checkpoints
         state = (await self.fleet.compute(checkpoints.load, self.progress.round)).state
         await self.fleet.compute(checkpoints.save, Checkpoint(self.progress, state))
@@ -91,8 +115,9 @@ class Rounds:
         avoided: set[int] = set()
         tries_with_all_present = 0
         while True:
-            self.fleet.begin(number, avoided)
             self.hub.dispatcher.arrival.clear()
+            await self._admit_newcomers(number)
+            self.fleet.begin(number, avoided)
             try:
                 return await self.algorithm.step(state, self.fleet)
             except BelowQuorum as short:
@@ -106,11 +131,18 @@ class Rounds:
                     f"; it awaits {_names(absent)}" if absent else "",
                 )
                 before, avoided = avoided, self._unreachable()
-                others = self.settings.clients - len(avoided) >= short.needed
+                others = self.clients.count - len(avoided) >= short.needed
                 if absent and not (others and avoided != before):
                     await wait_for(self.hub.dispatcher.arrival, _RETRY_SECONDS)
                     avoided = self._unreachable()
             state = await self._go_back()
+
+    async def _admit_newcomers(self, number: int) -> None:
+        if self.admission and (admitted := await self.admission.admit_newcomers(number)):
+            log.info("From round %d, the data of %s takes part.", number, _names(admitted))
+            self.clients.enrol(admitted)
+            await self.fleet.compute(self.folder.write_homes, self.clients.homes)
+            await self.checkpoint_homes()
 
     def _unreachable(self) -> set[int]:
         present = set(self.hub.dispatcher.present)

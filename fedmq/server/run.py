@@ -2,36 +2,31 @@
 
 import asyncio
 import errno
-import logging
 import secrets
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 
-from fedmq.algorithms import Algorithm
-from fedmq.algorithms.registry import build_algorithm
-from fedmq.concurrency import race, wait_for
+from fedmq import user_code
+from fedmq.concurrency import race, run_without_loop
 from fedmq.errors import FedmqError, InputError
 from fedmq.executors import Executor
-from fedmq.learning.hardware import choose_processor, seed_everything
-from fedmq.learning.task import Task
-from fedmq.protocol.messages import Result
+from fedmq.learning.hardware import seeded
+from fedmq.learning.model_file import Card
+from fedmq.learning.trial import try_one_batch
 from fedmq.seeds import derive_seed
-from fedmq.server.checkpoints import Checkpoint, Progress
-from fedmq.server.clients import Clients, Corpus
-from fedmq.server.evaluation import Evaluator, TestSet
-from fedmq.server.fleet import ServerFleet
+from fedmq.server.checkpoints import Progress
+from fedmq.server.corpus import Corpus, read_corpus
+from fedmq.server.federation import Federation, Introduce
 from fedmq.server.hub import Hub
 from fedmq.server.observer import Observer, Round
-from fedmq.server.rounds import Rounds
+from fedmq.server.plan import Plan
 from fedmq.server.run_folder import RunFolder, Status, Summary
-from fedmq.settings import AlgorithmChoice, Settings
+from fedmq.server.start import Start
+from fedmq.settings import Settings
 from fedmq.transport.bus import Bus
 from fedmq.transport.message_log import MessageLog
-
-log = logging.getLogger(__name__)
 
 
 class DiskFull(FedmqError):
@@ -45,34 +40,27 @@ class Executors:
     """Apart, so that scoring one round does not hold up the next."""
 
 
-def settle(settings: Settings) -> tuple[Settings, Algorithm]:
-    """The algorithm, and `settings` with its defaults and demands filled in."""
-    algorithm = build_algorithm(settings.algorithm)
-    choice = AlgorithmChoice(name=settings.algorithm.name, **algorithm.model_dump(mode="json"))
-    filled = {"algorithm": choice, "per_round": settings.per_round or settings.clients}
-    if settings.target_accuracy and not algorithm.needs_data:
-        raise InputError(f"--target-accuracy cannot stop {choice.name}, which has no accuracy.")
-    return settings.model_copy(update={**filled, **algorithm.fixed_settings}), algorithm
-
-
 class Run:
     """Call `prepare`, which finds bad input before anything is written, and then `serve`."""
 
     def __init__(
         self, settings: Settings, folder: RunFolder, executors: Executors, observer: Observer
     ) -> None:
-        self.settings, self._algorithm = settle(settings)
-        self.summary: Summary | None = None
+        with user_code.blaming(InputError):
+            self.plan = Plan.of(settings)
+        self.settings = self.plan.settings
         self.resumable = False
+        self.introduce: Introduce | None = None
+        """Called with the devices before they are first asked to run the user's code."""
         self._folder = folder
         self._executors = executors
         self._compute = executors.rounds.run
         self._observer = observer
-        self._task = Task(self.settings.method, choose_processor(settings.machine.processor))
         self._corpus: Corpus | None = None
+        self._start: Start | None = None
         self._records: list[Round] = []
         self._resumed: Progress | None = None
-        self._evaluator: Evaluator | None = None
+        self._federation: Federation | None = None
 
     async def prepare(self) -> None:
         abandoned = threading.Event()
@@ -83,16 +71,23 @@ class Run:
             self._observer.downloading(file, done, total)
 
         try:
-            await self._compute(self._read, downloading)
+            with user_code.blaming(InputError):
+                await self._compute(self._read, downloading)
         finally:
             abandoned.set()
 
     def _read(self, downloading: Callable[[str, int, int], None]) -> None:
-        if self._algorithm.needs_data:
-            self._corpus = Corpus(self.settings, downloading)
+        plan = self.plan
         if self.settings.resume:
             self._records = self._folder.read_rounds()
             self._resumed = self._folder.checkpoints.newest_usable(len(self._records))
+        with seeded(derive_seed(self.settings.seed, "data")):
+            corpus = self._corpus = read_corpus(plan, downloading)
+            shape_is_known = not (self.settings.data.private and self.settings.dataset)
+            if plan.algorithm.needs_data and shape_is_known and not self._resumed:
+                self._start = Start.of(corpus.task)
+                if self.settings.task:
+                    run_without_loop(try_one_batch(corpus.task, corpus.first_batch or corpus.test))
 
     async def serve(self, bus: Bus) -> Summary:
         run = self._resumed.run if self._resumed else secrets.token_hex(6)
@@ -101,109 +96,61 @@ class Run:
 
         async def work() -> None:
             hub.endpoint.tap = messages
-            rounds = await self._compute(self._set_up, run, hub)
-            await race(self._train(rounds), rounds.evaluator.run(), messages.keep_writing())
+            federation = await self._compute(self._open, hub)
+            await race(federation.train(self._records), messages.keep_writing())
 
         try:
-            await hub.run(work)
-            return await self._conclude("finished", messages)
+            with user_code.blaming(FedmqError):
+                await hub.run(work)
+                return await self._conclude("finished", messages)
         except BaseException as error:
-            full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
             problem = error
-            if full:
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
                 problem = DiskFull(f"The disk that holds {self._folder.path} is full; make room.")
-            stopped = full or isinstance(error, asyncio.CancelledError)
-            if self.resumable:
-                with suppress(OSError, FedmqError):
-                    await self._conclude("stopped" if stopped else "failed", messages, str(problem))
-            if full:
-                raise problem from None
-            raise
+            with suppress(OSError, FedmqError):
+                await self._wind_up(problem, messages)
+            if problem is error:
+                raise
+            raise problem from None
 
-    def _set_up(self, run: str, hub: Hub) -> Rounds:
-        """Blocks. Leaves the folder with a checkpoint to go on from."""
-        settings, folder, corpus = self.settings, self._folder, self._corpus
-        self._corpus = None
+    def _open(self, hub: Hub) -> Federation:
+        """Blocks. From here on, the folder holds a run."""
+        assert self._corpus, "prepare comes first"
+        corpus, self._corpus = self._corpus, None  # Its samples go to the spool.
         if not self._resumed:
-            folder.begin(settings)
+            self._folder.begin(self.settings)
             self.resumable = True
-        folder.spool.create()
-        clients = Clients(settings, corpus, folder.spool)
-        progress = self._resumed or Progress(run=run, data=clients.fingerprint)
-        if progress.data != clients.fingerprint:
-            folder.spool.close()
-            raise InputError(
-                f"The {settings.dataset} data differs from what the run in {folder.path} began "
-                "with; give the --data-dir that it had."
-            )
-        if self._resumed:
-            folder.begin(settings)
-            self.resumable = True
-        else:
-            seed_everything(derive_seed(settings.seed, "init"), self._task.processor)
-            folder.checkpoints.save(Checkpoint(progress, self._algorithm.init(self._task)))
-        records = self._records[: progress.round]
-        folder.write_rounds(records)
-        folder.checkpoints.keep(first=0, last=progress.round)
-        test_set = None
-        if corpus:
-            test_set = TestSet(self._task, self._task.batches(corpus.test), self._algorithm, folder)
-        self._evaluator = Evaluator(
-            folder,
-            records[-1] if records else None,
-            test_set,
-            self._executors.evaluation,
-            partial(self._round_finished, hub),
-        )
-        fleet = ServerFleet(
-            settings,
-            run,
-            clients,
-            hub.dispatcher,
-            folder.spool,
+        self._folder.spool.create()
+        self._federation = Federation(
+            self.plan,
+            corpus,
+            self._folder,
+            hub,
             self._executors.rounds,
+            self._executors.evaluation,
             self._observer,
+            self.introduce,
         )
-        return Rounds(
-            settings, self._algorithm, folder, hub, clients, fleet, self._evaluator, progress
-        )
+        if self._resumed:
+            self._federation.resume(self._resumed)
+            self._folder.begin(self.settings)
+            self.resumable = True
+        elif not self.settings.data.private:
+            self._federation.begin(self._start)
+        self._start = None
+        return self._federation
 
-    def _round_finished(self, hub: Hub, record: Round) -> None:
-        hub.endpoint.announce(result=Result(**record.model_dump(include=set(Result.model_fields))))
-        self._observer.round_finished(record)
-
-    async def _train(self, rounds: Rounds) -> None:
-        done = rounds.progress.round
-        for number in range(len(self._records) + 1, done + 1):
-            checkpoint = await self._compute(self._folder.checkpoints.load, number)
-            if record := checkpoint.progress.record:
-                await rounds.evaluator.add(record)
-        if await rounds.is_done():
-            await rounds.evaluator.catch_up()
-            return
-        devices = await self._await_devices(rounds.hub)
-        if self.settings.pin_clients:
-            await self._pin(rounds, devices)
-        self._observer.started(self.settings, len(devices), done)
-        await rounds.run()
-
-    async def _await_devices(self, hub: Hub) -> list[str]:
-        dispatcher, needed = hub.dispatcher, self.settings.devices
-        while len(present := dispatcher.present) < needed:
-            self._observer.waiting(len(present), needed)
-            dispatcher.arrival.clear()
-            await wait_for(dispatcher.arrival, 1)
-            await asyncio.sleep(0.05)  # Agents that were waiting all answer at once.
-        return present
-
-    async def _pin(self, rounds: Rounds, devices: list[str]) -> None:
-        earlier, clients = rounds.progress.homes, rounds.clients
-        clients.pin(devices, earlier)
-        await self._compute(self._folder.write_homes, clients.homes)
-        if clients.homes != earlier:
-            log.info("Staging each client's shard on its device, as clients.json lists them.")
-            await rounds.fleet.stage()
-            await rounds.checkpoint_homes()
+    async def _wind_up(self, problem: BaseException, messages: MessageLog) -> None:
+        trained = self._resumed or (self._federation and self._federation.training_began)
+        if isinstance(problem, InputError) and self.resumable and not trained:
+            # Nothing is lost, and the same command can be given again once the input is mended.
+            self.resumable = False
+            await self._compute(self._folder.discard)
+        elif self.resumable:
+            stopped = isinstance(problem, DiskFull | asyncio.CancelledError)
+            await self._conclude("stopped" if stopped else "failed", messages, str(problem))
+        elif self._resumed:
+            await self._compute(self._folder.spool.close)
 
     async def _conclude(
         self, status: Status, messages: MessageLog, error: str | None = None
@@ -212,26 +159,32 @@ class Run:
         await self._compute(self._folder.spool.close)  # First, as that frees room on a full disk.
         with suppress(OSError):
             messages.flush()
-        self.summary = await self._compute(self._write_results, status, error or None)
-        return self.summary
+        return await self._compute(self._write_results, status, error or None)
 
     def _write_results(self, status: Status, error: str | None) -> Summary:
         """The model that is saved is always that of the last line in `rounds.jsonl`."""
-        last = self._evaluator and self._evaluator.last
+        federation = self._federation
+        last = federation.last if federation else None
         number, digest = last.round if last else 0, None
         try:
-            models = self._algorithm.export(self._folder.checkpoints.load(number).state)
-            digest = self._folder.write_models(models)
+            if federation:
+                exported = self.plan.algorithm.export(self._folder.checkpoints.load(number).state)
+                models = {name: {**federation.frozen, **own} for name, own in exported.items()}
+                card = Card.of(federation.task.recipe) if self.plan.algorithm.needs_data else None
+                digest = self._folder.write_models(models, card)
         except Exception:
             if status == "finished":
                 raise
         summary = Summary(
             status=status,
             rounds=number,
-            accuracy=last and last.accuracy,
-            loss=last and last.loss,
+            accuracy=last.accuracy if last else None,
+            loss=last.loss if last else None,
+            metrics=last.metrics if last else None,
             elapsed_s=last.elapsed_s if last else 0.0,
             model_sha256=digest,
+            delivered=federation.delivered if federation else None,
+            comparison=federation.comparison if federation else None,
             error=error,
         )
         self._folder.write_summary(summary)

@@ -3,21 +3,22 @@
 import hashlib
 import json
 import os
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 from urllib.parse import quote
 
-import safetensors.torch
 from pydantic import BaseModel, ValidationError
 
 from fedmq import config
 from fedmq.errors import InputError
 from fedmq.files import own_folder, write_atomically
+from fedmq.learning.model_file import Card, save_model, tensors_of
 from fedmq.learning.payloads import Weights, to_array
 from fedmq.server.checkpoints import Checkpoints
-from fedmq.server.observer import Round
+from fedmq.server.observer import Comparison, Round
 from fedmq.server.spool import Spool
 from fedmq.settings import Settings
 
@@ -26,7 +27,7 @@ Status = Literal["finished", "stopped", "failed"]
 _CONTENTS = (
     config.FILE_NAME,
     *("rounds.jsonl", "mqtt.jsonl", "summary.json", "model.safetensors", "clients.json"),
-    *("models", "checkpoints", "spool"),
+    *("models", "checkpoints", "spool", "devices", "tensorboard"),
 )
 
 
@@ -36,8 +37,12 @@ class Summary(BaseModel):
     rounds: int
     accuracy: float | None
     loss: float | None
+    metrics: dict[str, float | None] | None = None
     elapsed_s: float
     model_sha256: str | None
+    delivered: dict[str, str] | None = None
+    """Where each device has put the model."""
+    comparison: dict[str, Comparison] | None = None
     error: str | None = None
 
 
@@ -98,16 +103,11 @@ class RunFolder:
         text = json.dumps({"format": 1, "devices": homes}, indent=2)
         write_atomically(self.path / "clients.json", [f"{text}\n".encode()])
 
-    def write_models(self, models: Mapping[str, Weights]) -> str:
+    def write_models(self, models: Mapping[str, Weights], card: Card | None = None) -> str:
         """Returns the hash of their names, types, shapes and bytes."""
         digest = hashlib.sha256()
         for name, weights in sorted(models.items()):
-            # Cloned, since safetensors refuses tensors that share memory, as tied weights do.
-            tensors = {
-                key: value.detach().cpu().contiguous().clone()
-                for key, value in sorted(weights.items())
-                if hasattr(value, "shape")
-            }
+            tensors = tensors_of(weights)
             for key, tensor in tensors.items():
                 array = to_array(tensor)
                 digest.update(json.dumps([name, key, array.dtype, array.shape]).encode())
@@ -116,14 +116,24 @@ class RunFolder:
             if len(models) > 1:
                 path = self.path / "models" / f"{quote(name, safe='')}.safetensors"
                 path.parent.mkdir(exist_ok=True)
-            write_atomically(path, [safetensors.torch.save(tensors)])
+            save_model(path, tensors, card)
         return digest.hexdigest()
 
     def write_summary(self, summary: Summary) -> None:
-        text = summary.model_dump_json(indent=2, exclude=None if summary.error else {"error"})
+        text = json.dumps(
+            _present(summary, "metrics", "delivered", "comparison", "error"), indent=2
+        )
         write_atomically(self._summary, [f"{text}\n".encode()])
+
+    def discard(self) -> None:
+        """Remove a run that never got to its first round."""
+        for path in (self.path / name for name in _CONTENTS):
+            shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
 
 
 def _line(record: Round) -> bytes:
-    exclude = None if record.local_epochs else {"local_epochs"}
-    return f"{json.dumps(record.model_dump(exclude=exclude))}\n".encode()
+    return f"{json.dumps(_present(record, 'metrics', 'evaluated', 'local_epochs'))}\n".encode()
+
+
+def _present(model: BaseModel, *optional: str) -> dict[str, object]:
+    return model.model_dump(exclude={name for name in optional if getattr(model, name) is None})

@@ -1,0 +1,95 @@
+"""A saved model, applied to a file with the preprocessing that it was trained with."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedmq import user_code
+from fedmq.data_settings import DataSettings
+from fedmq.errors import InputError
+from fedmq.learning.batches import Batches
+from fedmq.learning.model_file import load_model
+from fedmq.learning.own_data import as_batches
+from fedmq.learning.task import Task
+from fedmq.learning.task_file import TaskFile, call, place_of
+from fedmq.learning.training import outputs_of
+from fedmq.learning.userdata import Schema, read_for_prediction
+from fedmq.learning.userdata.schema import Scale
+
+Row = dict[str, str | float]
+
+
+def open_model(path: Path, task_reference: str | None) -> tuple[nn.Module, Task]:
+    """A model file holds no code, so one that a task built needs that task named again."""
+    weights, card = load_model(path)
+    file = None
+    if card.task:
+        if task_reference is None:
+            raise InputError(f"{path} was trained with the task {card.task.name}; give --task.")
+        file = TaskFile(user_code.load(task_reference))
+    task = Task(card.recipe(), torch.device("cpu"), file)
+    try:
+        return task.model(weights).eval(), task
+    except RuntimeError as error:
+        if user_code.blame(error) or file is None:
+            raise
+        detail = " ".join(str(error).split("\n")[1:2]).strip()
+        raise InputError(f"{path} does not fit the model of {file.path}: {detail}") from None
+
+
+def predict(model: nn.Module, task: Task, path: Path) -> Iterator[Row]:
+    schema = task.recipe.preprocessing or _benchmark_schema(task)
+    data: Batches
+    if schema:
+        names, data = read_for_prediction(path, schema)
+    else:
+        data = _task_inputs(task, path)
+        names = [str(number) for number in range(len(data))]
+    if not names:
+        raise InputError(f"{path} has no sample to use.")
+    remaining = iter(names)
+    for outputs in outputs_of(model, data):
+        if not isinstance(outputs, Tensor):
+            raise InputError(f"The model returns {type(outputs).__name__}, not one tensor.")
+        for values in outputs:
+            yield {"sample": next(remaining), **_answer(values.flatten(), schema)}
+
+
+def _answer(values: Tensor, schema: Schema | None) -> Row:
+    if schema and schema.classes:
+        confidence, best = values.float().softmax(0).max(0)
+        return {"prediction": schema.classes[int(best)], "confidence": round(float(confidence), 4)}
+    numbers = [float(f"{n:.8g}") for n in (schema.unscale(values) if schema else values).tolist()]
+    if len(numbers) == 1:
+        return {"prediction": numbers[0]}
+    return {f"output_{index}": number for index, number in enumerate(numbers)}
+
+
+def _benchmark_schema(task: Task) -> Schema | None:
+    if not (task.benchmark and (shape := task.input_shape)):
+        return None
+    mean, deviation = 255 * task.benchmark.grey_mean, 255 * task.benchmark.grey_std
+    return Schema(
+        kind="images",
+        input_shape=shape,
+        input_scale=Scale(mean=(mean,) * shape[0], deviation=(deviation,) * shape[0]),
+        classes=task.benchmark.classes,
+        settings=DataSettings(image_size=shape[1], grayscale=shape[0] == 1),
+    )
+
+
+def _task_inputs(task: Task, path: Path) -> Batches:
+    """An array of inputs as the model takes them, or whatever the task loads from `path`."""
+    if path.suffix == ".npy" or task.file.load_data is None:
+        try:
+            inputs = np.load(path, allow_pickle=False)
+        except (OSError, ValueError, EOFError):
+            raise InputError(f"{path} cannot be read as an .npy array of numbers.") from None
+        return as_batches((inputs, np.zeros(len(inputs))), str(path))
+    loaded = call(task.file.load_data, path)
+    if isinstance(loaded, tuple) and isinstance(loaded[-1], torch.utils.data.Dataset | tuple):
+        loaded = loaded[-1]
+    return as_batches(loaded, place_of(task.file.load_data))

@@ -1,0 +1,58 @@
+"""A user's task: the names that it may define, checked once."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from types import ModuleType
+from typing import Any
+
+from fedmq.errors import InputError
+
+_FUNCTIONS = ("build_model", "load_data", "load_test_data", "loss", "build_optimizer")
+
+
+class TaskFile:
+    """With no module, it defines nothing."""
+
+    def __init__(self, module: ModuleType | None = None) -> None:
+        self.path = module and module.__file__
+        defined = vars(module) if module else {}
+        for name in _FUNCTIONS:
+            if not callable(defined.get(name, print)):
+                raise InputError(f"{name} in {self.path} must be a function.")
+        self.build_model: Callable[..., Any] | None = defined.get("build_model")
+        self.load_data: Callable[..., Any] | None = defined.get("load_data")
+        self.load_test_data: Callable[..., Any] | None = defined.get("load_test_data")
+        self.loss: Callable[..., Any] | None = defined.get("loss")
+        self.build_optimizer: Callable[..., Any] | None = defined.get("build_optimizer")
+        self.metrics: Mapping[str, Callable[..., Any]] = {}
+        if not isinstance(metrics := defined.get("metrics", {}), ModuleType):  # As sklearn's is.
+            self.metrics = metrics
+        if not isinstance(self.metrics, Mapping) or not all(map(callable, self.metrics.values())):
+            raise InputError(
+                f"metrics in {self.path} must be a dict of names and functions of "
+                "(outputs, targets)."
+            )
+        if module and not (self.build_model or self.load_data):
+            raise InputError(f"{self.path} defines neither build_model nor load_data.")
+
+
+def call(function: Callable[..., Any], *arguments: Any, **offered: Any) -> Any:
+    """Call a user's function with those of the `offered` values that it names."""
+    parameters = list(inspect.signature(function).parameters.values())[len(arguments) :]
+    taken = {p.name: offered[p.name] for p in parameters if offered.get(p.name) is not None}
+    try:
+        inspect.signature(function).bind(*arguments, **taken)
+    except TypeError as error:
+        known = ", ".join(name for name, value in offered.items() if value is not None)
+        raise InputError(
+            f"{place_of(function)} cannot be called ({error}); it is given "
+            f"{len(arguments)} argument{'s' * (len(arguments) != 1)}"
+            + (f", and may also name {known}." if known else ".")
+        ) from None
+    return function(*arguments, **taken)
+
+
+def place_of(function: Callable[..., Any]) -> str:
+    if code := getattr(function, "__code__", None):
+        return f"{code.co_filename}, line {code.co_firstlineno}, {code.co_name}"
+    return repr(function)

@@ -1,0 +1,38 @@
+"""One batch through a task, so that its mistakes show before round 1."""
+
+import torch
+
+from fedmq.errors import FedmqError, InputError
+from fedmq.learning.batches import Batches
+from fedmq.learning.own_data import Rows
+from fedmq.learning.task import Task
+from fedmq.learning.task_file import place_of
+from fedmq.learning.training import fit
+from fedmq.user_code import blame, describe_error
+
+
+async def try_one_batch(task: Task, data: Batches | None) -> None:
+    """Without data, only the model is built."""
+    model = task.model()
+    if data is None:
+        return
+    batch = Rows(data, torch.arange(min(len(data), max(task.method.batch_size, 2))))
+
+    async def go_on(_: int) -> bool:
+        return True
+
+    try:
+        optimizer = task.optimizer(model)
+        size = len(batch)
+        await fit(
+            model, batch, optimizer, loss=task.loss, epochs=1, batch_size=size, decay=1, tick=go_on
+        )
+        await task.score(model, batch)
+    except Exception as error:
+        if isinstance(error, FedmqError) or blame(error) or not task.file.build_model:
+            raise
+        # As with nn.Sequential, whose layers run without a line of the user's on the stack.
+        raise InputError(
+            f"{place_of(task.file.build_model)}: its model fails on a batch of the data, with "
+            f"{describe_error(error)}"
+        ) from error

@@ -1,0 +1,45 @@
+"""Finding the model that a path stands for, and the task that built it."""
+
+from pathlib import Path
+
+from torch import nn
+
+from fedmq import config, user_code
+from fedmq.data_settings import DataSettings
+from fedmq.errors import InputError
+from fedmq.learning.model_file import FILE_NAME
+from fedmq.learning.prediction import open_model
+from fedmq.learning.task import Task
+from fedmq.sources import check_reference
+
+_SPELLING = ("delimiter", "decimal", "encoding", "time_format", "empty", "empty_values", "gaps")
+
+
+def open_saved(path: Path, task: str | None) -> tuple[nn.Module, Task]:
+    """`path` is a model file, a run folder or an agent's state folder."""
+    if path.is_dir():
+        if task is None and (path / config.FILE_NAME).is_file():
+            task = config.read_file(path / config.FILE_NAME).get("task")
+        path /= FILE_NAME
+    if not path.is_file():
+        raise InputError(f"There is no model at {path}.")
+    with user_code.blaming(InputError):
+        return open_model(path, task and check_reference(task))
+
+
+def read_as(task: Task, assignments: list[str]) -> Task:
+    """`task`, reading files as `--set` says. What the model's inputs mean cannot be changed."""
+    changes = config.read_assignments(assignments)
+    schema = task.recipe.preprocessing
+    if not changes:
+        return task
+    for name in changes:
+        if schema is None or name.removeprefix("data.") not in _SPELLING:
+            raise InputError(
+                f"{name} cannot be set here; for tables, data.{'|'.join(_SPELLING)} can."
+            )
+    assert schema
+    values = {name.removeprefix("data."): value for name, value in changes.items()}
+    settings = config.check(DataSettings, {**schema.settings.model_dump(), **values}, "data.")
+    schema = schema.model_copy(update={"settings": settings})
+    return Task(task.recipe.model_copy(update={"preprocessing": schema}), task.processor, task.file)

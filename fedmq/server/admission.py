@@ -1,0 +1,100 @@
+"""Before a device trains on its own data or with the user's code, it shows that it can."""
+
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+
+from pydantic import BaseModel, Json
+
+from fedmq.errors import InputError
+from fedmq.learning.userdata import Description, Schema, agree
+from fedmq.server.clients import natural_order
+from fedmq.server.errands import Errands
+from fedmq.server.jobs import Setback
+from fedmq.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_MOST_NAMED = 10
+
+
+class _Described(BaseModel):
+    description: Json[Description]
+
+
+class _Tried(BaseModel):
+    held_out: int
+
+
+class Admission:
+    def __init__(self, settings: Settings, errands: Errands) -> None:
+        self._settings = settings
+        self._errands = errands
+        self._refused: dict[str, str | None] = {}
+        """The boot in which each failed: once restarted, it gets another try."""
+
+    async def agree_on_data(self, devices: Sequence[str]) -> tuple[Schema, list[str]]:
+        """The preprocessing for all, and the devices whose data it covers."""
+        reports = await self._errands.send("describe", 0, _numbered(devices), _Described)
+        self._require_enough(len(reports.given), reports.failed)
+        descriptions = {name: report.description for name, report in reports.given.items()}
+        schema = await self._errands.executor.run(agree, descriptions, self._settings.data)
+        return schema, list(descriptions)
+
+    async def try_out(self, devices: Sequence[str]) -> list[str]:
+        """The devices that pass a trial. Too few is an error, as nothing is lost by stopping."""
+        reports = await self._errands.send("trial", 0, _numbered(devices), _Tried)
+        self._require_enough(len(reports.given), reports.failed)
+        if self._settings.data.private:
+            log.info(
+                "The devices have %s samples to train on, and hold out %s.",
+                f"{sum(reports.samples.values()):,}",
+                f"{sum(report.held_out for report in reports.given.values()):,}",
+            )
+        return list(reports.given)
+
+    async def admit_newcomers(self, number: int) -> list[str]:
+        """Devices that came after the start, and whose private data fits the run."""
+        known = set(self._errands.clients.homes.values())
+        present = self._errands.dispatcher.present
+        new = [n for n in present if n not in known and self._refused.get(n) != self._boot(n)]
+        if not new:
+            return []
+        reports = await self._errands.send("trial", number, _numbered(new), _Tried)
+        self._leave_out(reports.failed)
+        return list(reports.given)
+
+    def _require_enough(self, passed: int, failed: Mapping[str, Setback]) -> None:
+        absent = sum(setback.cause == "absent" for setback in failed.values())
+        if failed and (not passed or passed + absent < self._settings.devices):
+            for setback in failed.values():
+                log.debug("%s\n%s", setback, setback.detail)
+            lines = _grouped(failed.values())
+            raise InputError(lines[0] if len(lines) == 1 else "\n".join(["Not ready:", *lines]))
+        self._leave_out(failed)
+
+    def _leave_out(self, failed: Mapping[str, Setback]) -> None:
+        for name, setback in failed.items():
+            if setback.cause != "absent":
+                self._refused[name] = self._boot(name)
+        for line in _grouped(failed.values()):
+            log.warning("%s The run goes on without it.", line)
+
+    def _boot(self, name: str) -> str | None:
+        status = self._errands.dispatcher.device(name).status
+        return status.boot if status else None
+
+
+def _numbered(devices: Iterable[str]) -> dict[str, int]:
+    return {name: number for number, name in enumerate(sorted(devices, key=natural_order))}
+
+
+def _grouped(setbacks: Iterable[Setback]) -> list[str]:
+    """A sentence for each distinct problem, with the devices that have it."""
+    devices: dict[str, list[str]] = {}
+    for setback in setbacks:
+        # A crash has no line of the user's to show, so its last words are all there is.
+        detail = f"\n{setback.detail}" if setback.cause != "error" and setback.detail else ""
+        devices.setdefault(f"{setback.summary.rstrip('.')}.{detail}", []).append(setback.device)
+    lines = [f"{', '.join(names)}: {problem}" for problem, names in devices.items()]
+    more = [f"And {len(lines) - _MOST_NAMED} more."] if len(lines) > _MOST_NAMED else []
+    return lines[:_MOST_NAMED] + more

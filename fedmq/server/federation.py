@@ -1,0 +1,229 @@
+"""A run's course on the fleet: gather the devices, ready them, train, and hand them the model."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Sequence
+
+from fedmq import user_code
+from fedmq.concurrency import race, wait_for
+from fedmq.errors import InputError
+from fedmq.executors import Executor
+from fedmq.learning.hardware import seeded
+from fedmq.learning.payloads import Weights
+from fedmq.protocol.messages import Result
+from fedmq.protocol.timing import SERVER_BEAT_SECONDS
+from fedmq.seeds import derive_seed
+from fedmq.server.admission import Admission
+from fedmq.server.checkpoints import Checkpoint, Progress
+from fedmq.server.clients import Clients
+from fedmq.server.corpus import Corpus
+from fedmq.server.errands import Errands
+from fedmq.server.evaluation import Evaluator, TestSet
+from fedmq.server.fleet import ServerFleet
+from fedmq.server.hub import Hub
+from fedmq.server.observer import Comparison, Observer, Round
+from fedmq.server.on_devices import OnDevices
+from fedmq.server.plan import Plan
+from fedmq.server.rounds import Rounds
+from fedmq.server.run_folder import RunFolder
+from fedmq.server.start import Start
+from fedmq.server.tensorboard import TensorBoard
+
+log = logging.getLogger(__name__)
+
+Introduce = Callable[[Sequence[str]], Awaitable[None]]
+
+
+class Federation:
+    def __init__(
+        self,
+        plan: Plan,
+        corpus: Corpus,
+        folder: RunFolder,
+        hub: Hub,
+        executor: Executor,
+        evaluation: Executor,
+        observer: Observer,
+        introduce: Introduce | None,
+    ) -> None:
+        """Blocks."""
+        self.task = corpus.task
+        self.frozen: Weights = {}
+        self.training_began = False
+        self.delivered: dict[str, str] | None = None
+        self.comparison: dict[str, Comparison] | None = None
+        self._plan = plan
+        self._settings = settings = plan.settings
+        self._folder = folder
+        self._hub = hub
+        self._compute = executor.run
+        self._evaluation = evaluation
+        self._observer = observer
+        self._introduce = introduce
+        self._test = corpus.test
+        self._board = (
+            TensorBoard(folder.path / "tensorboard") if settings.report.tensorboard else None
+        )
+        self._progress: Progress | None = None
+        self._evaluator: Evaluator | None = None
+        self._run = hub.endpoint.status.run
+        self._clients = Clients(settings, corpus, folder.spool)
+        shared = (self._run, self._clients, hub.dispatcher, folder.spool, executor)
+        self._fleet = ServerFleet(settings, *shared, observer)
+        errands = Errands(*shared, settings.fleet.max_samples)
+        self._admission = Admission(settings, errands)
+        self._on_devices = OnDevices(plan.algorithm, errands)
+
+    @property
+    def last(self) -> Round | None:
+        """The last line of `rounds.jsonl`."""
+        return self._evaluator.last if self._evaluator else None
+
+    def begin(self, start: Start | None) -> None:
+        """Blocks. Writes the checkpoint before round 1."""
+        if self._plan.algorithm.needs_data:
+            start = start or Start.of(self.task)
+            self._folder.checkpoints.save_start(start.trained, start.frozen)
+            self._adopt(start)
+        with seeded(derive_seed(self._settings.seed, "state"), self.task.processor):
+            state = self._plan.algorithm.init(self.task)
+        self._progress = Progress(
+            run=self._run,
+            data=self._clients.fingerprint,
+            homes=self._clients.homes,
+            preprocessing=self.task.recipe.preprocessing,
+            code=self._code,
+        )
+        self._folder.checkpoints.save(Checkpoint(self._progress, state))
+
+    def resume(self, progress: Progress) -> None:
+        """Blocks."""
+        if progress.data != self._clients.fingerprint:
+            raise InputError(
+                f"The {self._settings.dataset or 'training'} data differs from what the run in "
+                f"{self._folder.path} began with; give the --data-dir that it had."
+            )
+        if progress.code != self._code:
+            log.warning("Your code has changed since the run began; it goes on with the new code.")
+        self._progress = progress.model_copy(update={"code": self._code})
+        self.task = self._plan.task(progress.preprocessing)
+        if self._settings.data.private:
+            self._clients.homes = dict(progress.homes)
+        if self._plan.algorithm.needs_data:
+            self._adopt(Start(*self._folder.checkpoints.load_start()))
+
+    @property
+    def _code(self) -> list[str]:
+        recipe = self._plan.recipe
+        return [code.digest for code in (recipe.task_code, recipe.algorithm_code) if code]
+
+    def _adopt(self, start: Start) -> None:
+        self.task.base, self.frozen = {**start.trained, **start.frozen}, start.frozen
+        self._clients.brief(self.task.recipe, start.frozen)
+
+    async def train(self, records: list[Round]) -> None:
+        """`records` are the lines of `rounds.jsonl` so far."""
+        if self._progress is None:
+            await self._begin_private()
+        rounds = await self._compute(self._rounds, records)
+        try:
+            await race(self._follow(rounds), rounds.evaluator.run())
+        finally:
+            if self._board:
+                self._board.close()
+
+    async def _begin_private(self) -> None:
+        """What the model looks like depends on data that only the devices have."""
+        devices = await self._await_devices()
+        if self._settings.dataset:
+            schema, devices = await self._admission.agree_on_data(devices)
+            self.task = self._plan.task(schema)
+            await self._compute(self._clients.brief, self.task.recipe)
+        self._clients.enrol(await self._admission.try_out(devices))
+        await self._compute(self._folder.write_homes, self._clients.homes)
+        with user_code.blaming(InputError):
+            await self._compute(self.begin, None)
+
+    def _rounds(self, records: list[Round]) -> Rounds:
+        """Blocks. Puts the folder back to the checkpoint that the run goes on from."""
+        assert self._progress
+        folder, algorithm, private = self._folder, self._plan.algorithm, self._settings.data.private
+        records = records[: self._progress.round]
+        last = records[-1] if records else None
+        folder.write_rounds(records)
+        folder.checkpoints.keep(first=0, last=self._progress.round)
+        test_set = TestSet(self.task, self._test, algorithm, folder) if self._test else None
+        evaluator = Evaluator(folder, last, test_set, self._evaluation, self._recorded)
+        self._evaluator = evaluator
+        return Rounds(
+            self._settings,
+            algorithm,
+            folder,
+            self._hub,
+            self._clients,
+            self._fleet,
+            evaluator,
+            self._progress,
+            on_devices=self._on_devices if private and not test_set else None,
+            admission=self._admission if private else None,
+        )
+
+    def _recorded(self, record: Round) -> None:
+        result = Result(**record.model_dump(include=set(Result.model_fields)))
+        self._hub.endpoint.announce(result=result)
+        if self._board:
+            self._board.write(record)
+        self._observer.round_finished(record)
+
+    async def _follow(self, rounds: Rounds) -> None:
+        settings, done = self._settings, rounds.progress.round
+        if rounds.on_devices and rounds.unevaluated:
+            await self._await_devices()
+        await rounds.evaluate_backlog()
+        if not await rounds.is_done():
+            devices = await self._await_devices(
+                patient=settings.resume or not settings.data.private
+            )
+            if self._plan.own_code and not (settings.data.private or done):
+                devices = await self._admission.try_out(devices)
+            if settings.pin_clients and not settings.data.private:
+                await self._pin(rounds, devices)
+            shown = settings.model_copy(update={"clients": self._clients.count})
+            self._observer.started(shown, len(devices), done)
+            self.training_began = True
+            await rounds.run()
+        elif self._plan.delivers:
+            await asyncio.sleep(SERVER_BEAT_SECONDS)  # For the devices that are there to speak up.
+        await rounds.evaluator.catch_up()
+        if self._plan.delivers and (number := rounds.progress.round):
+            await self._hand_over(number)
+            await self._compute(self._folder.spool.keep_only, rounds.progress.fleet.submitted)
+
+    async def _hand_over(self, number: int) -> None:
+        checkpoints = self._folder.checkpoints
+        state = (await self._compute(checkpoints.load, number)).state
+        self.delivered = await self._on_devices.deliver(number, state)
+        if self._settings.report.compare_local:
+            start, _ = await self._compute(checkpoints.load_start)
+            self.comparison = await self._on_devices.compare(number, state, start)
+
+    async def _await_devices(self, *, patient: bool = True) -> list[str]:
+        dispatcher, needed = self._hub.dispatcher, self._settings.devices
+        while len(present := dispatcher.present) < needed and patient:
+            self._observer.waiting(len(present), needed)
+            dispatcher.arrival.clear()
+            await wait_for(dispatcher.arrival, 1)
+            await asyncio.sleep(0.05)  # Agents that were waiting all answer at once.
+        if self._introduce:
+            introduce, self._introduce = self._introduce, None
+            await introduce(present)
+        return present
+
+    async def _pin(self, rounds: Rounds, devices: list[str]) -> None:
+        earlier = rounds.progress.homes
+        self._clients.pin(devices, earlier)
+        await self._compute(self._folder.write_homes, self._clients.homes)
+        if self._clients.homes != earlier:
+            log.info("Staging each client's shard on its device, as clients.json lists them.")
+            await self._fleet.stage()
+            await rounds.checkpoint_homes()

@@ -1,0 +1,36 @@
+"""Payloads into the spool, and out of it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fedmq.algorithms import Offer
+from fedmq.blobs import Blob
+from fedmq.learning import payloads
+from fedmq.learning.payloads import Payload
+from fedmq.protocol.messages import BlobRef
+from fedmq.server.checks import layout_of, size_limit
+from fedmq.server.spool import Spool
+
+
+def write_offers(offers: Mapping[int, Offer], spool: Spool) -> dict[int, dict[str, Any]]:
+    """Blocks. Returns each client's terms for a `JobSpec`. A common payload is encoded once."""
+    refs: dict[tuple[int, str], BlobRef] = {}
+    bounds: dict[int, dict[str, Any]] = {id(None): {}}
+    terms = {}
+    for client, offer in sorted(offers.items()):
+        inputs = {}
+        for name, payload in (("shared", offer.shared), ("personal", offer.personal)):
+            if payload:
+                if (key := (id(payload), name)) not in refs:
+                    refs[key] = spool.put_offer(payloads.encode(payload), shared=name == "shared")
+                inputs[name] = refs[key]
+        if offer.expect is not None and id(offer.expect) not in bounds:
+            layout, most = layout_of(offer.expect), size_limit(offer.expect)
+            bounds[id(offer.expect)] = {"layout": layout, "max_bytes": most}
+        terms[int(client)] = {"inputs": inputs, **bounds[id(offer.expect)]}
+    return terms
+
+
+def payload_of(reply: Blob) -> Payload:
+    payload: Payload = payloads.load(reply).get("payload", {})
+    return payload

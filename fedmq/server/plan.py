@@ -1,0 +1,101 @@
+"""What a run's settings come to, once its algorithm and its task have been looked at."""
+
+import glob
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fedmq import config, user_code
+from fedmq.algorithms import Algorithm
+from fedmq.algorithms.registry import build_algorithm
+from fedmq.errors import InputError, unknown_name
+from fedmq.learning.datasets import BENCHMARKS
+from fedmq.learning.hardware import choose_processor
+from fedmq.learning.recipe import Recipe
+from fedmq.learning.task import Task
+from fedmq.learning.task_file import TaskFile
+from fedmq.learning.userdata import Schema
+from fedmq.settings import DEFAULT_DATASET, AlgorithmChoice, Settings
+from fedmq.sources import check_reference
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: Settings
+    """With the defaults that depend on other settings filled in, and paths made absolute."""
+    algorithm: Algorithm
+    file: TaskFile
+    recipe: Recipe
+
+    @classmethod
+    def of(cls, given: Settings) -> "Plan":
+        task = given.task and check_reference(given.task)
+        own = given.algorithm.reference and check_reference(given.algorithm.reference)
+        file = TaskFile(user_code.load(task) if task else None)
+        algorithm = build_algorithm(given.algorithm, user_code.load(own) if own else None)
+        name = ":".join(filter(None, [own, given.algorithm.class_name])) or given.algorithm.name
+        filled: dict[str, Any] = {
+            "task": task,
+            "algorithm": AlgorithmChoice(name=name, **algorithm.model_dump(mode="json")),
+            "dataset": _dataset(given, file),
+        }
+        if filled["dataset"] in BENCHMARKS and not (given.model or file.build_model):
+            filled["model"] = "pi-cnn"
+        if not given.data.private:
+            filled["per_round"] = given.per_round or given.clients
+        settings = given.model_copy(update={**filled, **algorithm.fixed_settings})
+        _check_fit(settings, algorithm)
+        recipe = Recipe(
+            method=settings.method,
+            task_code=user_code.identify(task) if task else None,
+            algorithm_code=user_code.identify(own) if own else None,
+        )
+        return cls(settings, algorithm, file, recipe)
+
+    @property
+    def own_code(self) -> list[str]:
+        """What a device must have been allowed to run."""
+        return list(filter(None, [self.settings.task, self.settings.algorithm.reference]))
+
+    @property
+    def delivers(self) -> bool:
+        """Whether the final model is of use on the devices, as a benchmark's is not."""
+        return self.algorithm.needs_data and self.settings.dataset not in BENCHMARKS
+
+    def task(self, preprocessing: Schema | None = None) -> Task:
+        recipe = self.recipe.model_copy(update={"preprocessing": preprocessing})
+        return Task(recipe, choose_processor(self.settings.machine.processor), self.file)
+
+
+def _dataset(settings: Settings, file: TaskFile) -> str | None:
+    """A benchmark's name, a path, or None where the task loads the data."""
+    name = settings.dataset
+    if name is None and file.load_data:
+        return None
+    if settings.data.private:
+        if name is None or name in BENCHMARKS:
+            raise InputError(
+                "data.private needs data on the devices: give --dataset a path under each "
+                "agent's --data-dir, or --task a file with load_data."
+            )
+        return name
+    if name is None or name in BENCHMARKS:
+        return name or DEFAULT_DATASET
+    paths = [folder / Path(name).expanduser() for folder in (Path(), settings.data_dir) if folder]
+    for path in paths:
+        if config.matches_files(path):
+            return str(path.absolute())
+    if glob.has_magic(name) or set(name) & set("./"):
+        raise InputError(
+            f"There is no data at {' or '.join(dict.fromkeys(map(str, paths)))}; if it lives on "
+            "the devices, add --set data.private=true."
+        )
+    raise unknown_name("data set", name, BENCHMARKS)
+
+
+def _check_fit(settings: Settings, algorithm: Algorithm) -> None:
+    name = settings.algorithm.name
+    if settings.target_accuracy and not algorithm.needs_data:
+        raise InputError(f"--target-accuracy cannot stop {name}, which has no accuracy.")
+    if settings.data.private and (not algorithm.needs_data or algorithm.fixed_settings):
+        raise InputError(f"{name} cannot be used with data.private.")
