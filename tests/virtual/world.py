@@ -74,10 +74,13 @@ class World:
 
         return run_virtually(main())
 
-    def start_agent(self, name, *, key=None, link=None, meddle=None, data_dir=None, **speed):
+    def start_agent(
+        self, name, *, key=None, link=None, meddle=None, data_dir=None, allowed=(), **speed
+    ):
         key = key or name
         workers = Workers(self, key, meddle, **({"seconds_per_job": 1} | speed))
         resources = Resources(Store(self.folder / key), workers, InlineExecutor(), data_dir)
+        resources.allowed += map(str, allowed)
         self.buses[key] = MemoryBus(self.broker, key, link)
         self.tasks[key] = asyncio.create_task(Agent(name, self.buses[key], TOPICS, resources).run())
         return self.tasks[key]
@@ -117,7 +120,7 @@ class World:
         if frozen.exists():
             frozen.rename(folder)
 
-    async def until(self, kind, *, client=None, **fields):
+    async def until(self, kind, /, *, client=None, **fields):
         """Wait for a message of `kind` with these fields to be published, by `client` if given."""
         found = asyncio.get_running_loop().create_future()
 

@@ -11,7 +11,7 @@ class Clipped(fedmq.Algorithm):
     async def step(self, state, fleet):
         """On the server: one round."""
         offer = fedmq.Offer(shared=state, expect=state)
-        replies = await fleet.gather({client: offer for client in fleet.sample()})
+        replies = await fleet.gather(dict.fromkeys(fleet.sample(), offer))
         return await fleet.compute(self.combine, state["weights"], replies)
 
     def combine(self, weights, replies):
