@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import secrets
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from typing import NoReturn
 
 from device_agent.assignment import Assignment, Resources, digests_of
@@ -28,6 +29,7 @@ from fedmq.transport.transfer import Receiver, answer
 log = logging.getLogger(__name__)
 
 _TELEMETRY_SECONDS = 10
+_DRAIN_SECONDS = 0.1
 _SERVER_GONE_SECONDS = 12 * SERVER_BEAT_SECONDS
 
 
@@ -42,13 +44,13 @@ class Agent:
     ) -> None:
         self.name = name
         self._topics = topics
-        self._resources = resources
+        self.resources = resources
         self._sensors = sensors
         status = DeviceStatus(boot=secrets.token_hex(6))
-        self._endpoint = Endpoint(
+        self.endpoint = Endpoint(
             bus, topics, self._topic(Lane.STATUS), status, f"agent named {name}"
         )
-        self._receiver = Receiver(self._endpoint, self._topic(Lane.UPDATES))
+        self._receiver = Receiver(self.endpoint, self._topic(Lane.UPDATES))
         self._server: ServerStatus | None = None
         self._server_heard = 0.0
         self._turn = -1
@@ -57,15 +59,36 @@ class Agent:
         self._running: asyncio.Task[None] | None = None
         self._job_began = asyncio.Event()
         self._saved = resources.store.load_answer()
+        self._pauses: list[str] = []
 
     async def run(self) -> None:
         """Serve one run after another, until cancelled."""
-        self._endpoint.bus.subscribe(self._topics.server, *map(self._topic, TO_DEVICE))
-        await self._endpoint.run(self, self._live())
+        self.endpoint.bus.subscribe(self._topics.server, *map(self._topic, TO_DEVICE))
+        await self.endpoint.run(self, self._live())
+
+    @asynccontextmanager
+    async def paused(self, reason: str) -> AsyncIterator[None]:
+        """Show as unavailable, and enter once the job under way has been handed in.
+
+        A finished job that no server is waiting for holds nothing up: its answer is on disk.
+        """
+        self._pauses.append(reason)
+        try:
+            self._announce()
+            while self._awaited or (self._running and not self._running.done()):
+                await asyncio.sleep(_DRAIN_SECONDS)
+            yield
+        finally:
+            self._pauses.remove(reason)
+            self._announce()
+
+    @property
+    def _unavailable(self) -> str | None:
+        return self._pauses[0] if self._pauses else None
 
     async def _live(self) -> None:
-        await self._endpoint.claim()
-        log.info("Agent %s is online at %s.", self.name, self._endpoint.bus.address)
+        await self.endpoint.claim()
+        log.info("Agent %s is online at %s.", self.name, self.endpoint.bus.address)
         self._announce()
         await race(self._repeat_reports(), self._send_telemetry())
 
@@ -89,10 +112,13 @@ class Agent:
     def _announce(self) -> None:
         """Say that we are here, and go on saying it until the server shows that it has heard."""
         self._welcomed = False
-        if self._endpoint.status.live:
+        self.endpoint.status = self.endpoint.status.model_copy(
+            update={"unavailable": self._unavailable}
+        )
+        if self.endpoint.status.live:
             holding = self._job.task.job if self._job else self._saved and self._saved[1].job
             server = self._server.boot if self._server and self._server.live else None
-            self._endpoint.announce(server=server, holding=holding)
+            self.endpoint.announce(server=server, holding=holding)
 
     def _follow(self, status: ServerStatus) -> None:
         known = self._server
@@ -114,7 +140,7 @@ class Agent:
         if status.state == "ended":
             log.info("Run %s has ended; waiting for the next.", status.run)
             self._forget_run()
-            self._resources.workers.rest()
+            self.resources.workers.rest()
         elif self._job and not self._job.worth_keeping:
             self._drop_job()
 
@@ -128,20 +154,20 @@ class Agent:
     def _forget_run(self) -> None:
         self._drop_job()
         self._saved = None
-        self._resources.store.keep_only(())
-        self._resources.no_copy.clear()
+        self.resources.store.keep_only(())
+        self.resources.no_copy.clear()
 
     def _obey(self, order: Task | Release) -> None:
         server = self._server
         if not (server and server.live and order.server == server.boot):
             return
-        if order.boot != self._endpoint.status.boot:
+        if order.boot != self.endpoint.status.boot:
             self._announce()
             return
         if order.turn < self._turn:
             return
         first, self._turn = self._turn < 0, order.turn
-        self._welcomed, self._server_heard = True, now()
+        self._welcomed, self._server_heard = order.excused == self._unavailable, now()
         if first:
             self._report_telemetry()
         if isinstance(order, Task):
@@ -151,7 +177,7 @@ class Agent:
         if order.turn > 0:
             self._drop_job()
         idle = Idle(server=order.server, boot=order.boot, turn=order.turn, clock=now())
-        self._endpoint.send(self._topic(Lane.UPDATES), idle)
+        self.endpoint.send(self._topic(Lane.UPDATES), idle)
 
     def _take(self, task: Task) -> None:
         job = self._job
@@ -159,13 +185,16 @@ class Agent:
             job.task = task
         else:
             self._drop_job()
-            job = self._job = Assignment(task, self._resources, self._receiver, self._report)
+            job = self._job = Assignment(task, self.resources, self._receiver, self._report)
             saved, self._saved = self._saved, None
             if saved and saved[1].job == task.job:
                 job.adopt(*saved[1:])
+            elif self._unavailable:
+                self._job = None
+                self._announce()
             else:
-                self._resources.store.keep_only(digests_of(task))
-                self._running = self._endpoint.background.start(job.run())
+                self.resources.store.keep_only(digests_of(task))
+                self._running = self.endpoint.background.start(job.run())
         self._job_began.set()
 
     def _drop_job(self) -> None:
@@ -176,17 +205,22 @@ class Agent:
     def _upload(self, want: Want) -> None:
         if (job := self._job) and job.answer and job.answer[1].digest == want.digest:
             for chunk in answer(want, job.answer[1], job.task.chunk_bytes):
-                self._endpoint.send(self._topic(Lane.UPLOAD), chunk)
+                self.endpoint.send(self._topic(Lane.UPLOAD), chunk)
+
+    @property
+    def _awaited(self) -> Assignment | None:
+        """The job, if a server is waiting to hear of it."""
+        job, server = self._job, self._server
+        if not (job and server and server.live and job.task.server == server.boot):
+            return None
+        gone = now() - self._server_heard > max(_SERVER_GONE_SECONDS, job.task.timeout)
+        return None if gone else job
 
     def _report(self) -> bool:
         """Tell the server how the job stands. False if no server is waiting to hear."""
-        job, server = self._job, self._server
-        if not (job and server and server.live and job.task.server == server.boot):
-            return False
-        if now() - self._server_heard > max(_SERVER_GONE_SECONDS, job.task.timeout):
-            return False
-        self._endpoint.send(self._topic(Lane.UPDATES), job.report())
-        return True
+        if job := self._awaited:
+            self.endpoint.send(self._topic(Lane.UPDATES), job.report())
+        return job is not None
 
     async def _repeat_reports(self) -> NoReturn:
         while True:
@@ -204,4 +238,4 @@ class Agent:
 
     def _report_telemetry(self) -> None:
         if self._sensors:
-            self._endpoint.send(self._topic(Lane.TELEMETRY), self._sensors())
+            self.endpoint.send(self._topic(Lane.TELEMETRY), self._sensors())

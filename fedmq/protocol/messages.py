@@ -110,6 +110,8 @@ class DeviceStatus(Presence):
     """The boot of the server that the device follows."""
     holding: Token | None = None
     """The job that it is working on, or whose answer it has."""
+    unavailable: Line | None = None
+    """Why it takes no job beyond the one that it is holding."""
 
 
 class Telemetry(Message):
@@ -172,6 +174,8 @@ class Shard(Part):
 class Order(Exchange):
     previous: Token | None = None
     """How the device's last job ended: "done", "cancelled", or the cause of its failure."""
+    excused: Line | None = None
+    """The device's reason for being unavailable, as the server last heard it."""
 
 
 class Task(Order):
