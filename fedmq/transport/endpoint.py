@@ -9,7 +9,7 @@ less far gives way; stages only rise, so they never both do.
 import asyncio
 import logging
 import socket
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from typing import Any, Generic, Protocol, TypeVar
 
 from fedmq import __version__
@@ -70,6 +70,7 @@ class Endpoint(Generic[S]):
         self._contested = False
         self._gave_way = False
         self._goodbye: bytes | None = None
+        self._diverted: dict[str, Callable[[bytes], None]] = {}
 
     async def run(self, party: Party, work: Awaitable[T]) -> T:
         """Stay connected for as long as `work` lasts, then say goodbye."""
@@ -85,6 +86,11 @@ class Endpoint(Generic[S]):
                     await self._say_goodbye()
             finally:
                 await cancel([connection])
+
+    def divert(self, topic: str, receive: Callable[[bytes], None]) -> None:
+        """Subscribe to a topic of another protocol, whose messages go to `receive` undecoded."""
+        self._diverted[topic] = receive
+        self.bus.subscribe(topic)
 
     async def _say_goodbye(self) -> None:
         """Wait for its echo, with nothing else coming.
@@ -150,7 +156,9 @@ class Endpoint(Generic[S]):
         self.online.clear()
 
     def received(self, topic: str, payload: bytes) -> None:
-        if payload and self._party:
+        if payload and self._party and topic in self._diverted:
+            self.background.guard(self._diverted[topic], payload)
+        elif payload and self._party:
             self.background.guard(self._receive, self._party, topic, payload)
         elif payload == self._goodbye:
             self._echoed.set()

@@ -41,6 +41,10 @@ class Bundle(NamedTuple):
     content: bytes
     """A zip archive."""
 
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(self.content).hexdigest()
+
 
 class UpdateManifest(Part):
     format: int = FORMAT
@@ -72,7 +76,7 @@ def sign(bundle: Bundle, key_file: Path, *, fleet: str, serial: int) -> bytes:
     text = UpdateManifest(
         kind=bundle.kind,
         name=bundle.name,
-        digest=hashlib.sha256(bundle.content).hexdigest(),
+        digest=bundle.digest,
         size=len(bundle.content),
         fleet=fleet,
         serial=serial,

@@ -8,12 +8,13 @@ from pathlib import Path
 
 from fedmq.errors import FedmqError, InputError
 
-# Whatever else the key may ever sign cannot pass for an update.
-_PURPOSE = b"fedmq update manifest\0"
+# What is signed for one purpose cannot pass for another.
+MANIFEST = "fedmq update manifest\0"
+COMMAND = "fedmq command\0"
 _CHECK_SECONDS = 60
 
 
-def sign(key_file: Path, text: str) -> str:
+def sign(key_file: Path, text: str, purpose: str = MANIFEST) -> str:
     from cryptography.exceptions import UnsupportedAlgorithm
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
     from cryptography.hazmat.primitives.serialization import load_pem_private_key
@@ -26,15 +27,15 @@ def sign(key_file: Path, text: str) -> str:
         key = None
     if not isinstance(key, Ed25519PrivateKey):
         raise InputError(f"{key_file} is not an Ed25519 private key in unencrypted PEM.")
-    return base64.b64encode(key.sign(_PURPOSE + text.encode())).decode()
+    return base64.b64encode(key.sign((purpose + text).encode())).decode()
 
 
-def is_signed(public_key: str, text: str, signature: str) -> bool:
+def is_signed(public_key: str, text: str, signature: str, purpose: str = MANIFEST) -> bool:
     """Blocks. Another process checks, since `cryptography` would stay in an agent's memory."""
     try:
         answer = subprocess.run(
             [sys.executable, "-P", "-m", __name__],
-            input=json.dumps([public_key, text, signature]),
+            input=json.dumps([public_key, purpose + text, signature]),
             capture_output=True,
             text=True,
             timeout=_CHECK_SECONDS,
@@ -56,7 +57,7 @@ def _verify(public_key: str, text: str, signature: str) -> bool:
     except ValueError:
         sys.exit("the join file's update_key is not an Ed25519 public key in base64")
     try:
-        key.verify(base64.b64decode(signature, validate=True), _PURPOSE + text.encode())
+        key.verify(base64.b64decode(signature, validate=True), text.encode())
     except (InvalidSignature, ValueError):
         return False
     return True
