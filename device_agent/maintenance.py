@@ -120,10 +120,10 @@ class _Maintenance:
 
     def _state(self) -> State:
         ledger = self._updates.ledger
-        last = ledger.last and Outcome(
-            **ledger.last.model_dump(include={"serial", "digest", "outcome"}),
-            reason=ledger.last.reason[:1000],
-        )
+        last = None
+        if ledger.last:
+            fields = ledger.last.model_dump(include={"serial", "digest", "outcome"})
+            last = Outcome(**fields, reason=ledger.last.reason[:1000])
         newest = sorted(ledger.tasks.values(), key=lambda task: -task.serial)[:64]
         return State(
             boot=self._endpoint.status.boot,

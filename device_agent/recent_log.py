@@ -19,7 +19,7 @@ class RecentLog(logging.Handler):
         self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
         self._lines: deque[str] = deque(maxlen=_LINES)
         # fedmq logs none of these, but a task's exception may quote whatever it has read.
-        found = [access.address.password, access.join and access.join.probe_password]
+        found = [access.address.password, access.join.probe_password if access.join else None]
         self._secrets = list(filter(None, [*found, *(access.address.key or "").splitlines()]))
 
     @contextmanager
@@ -34,9 +34,9 @@ class RecentLog(logging.Handler):
                 logger.removeHandler(self)
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._lines.append(self.redact(self.format(record))[:_LINE_CHARACTERS])
+        self._lines.append(self._redact(self.format(record))[:_LINE_CHARACTERS])
 
-    def redact(self, text: str) -> str:
+    def _redact(self, text: str) -> str:
         for secret in self._secrets:
             text = text.replace(secret, "[secret]")
         return text

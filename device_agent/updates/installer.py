@@ -8,7 +8,6 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from device_agent.limits import lower_priority
 from device_agent.updates import health
 from device_agent.updates.launcher import ON_PROBATION
 from device_agent.updates.ledger import Ledger, Result, Shelf
@@ -106,11 +105,11 @@ class Updates:
         return None
 
     async def _check_health(self, update: Result, folder: Path) -> str | None:
+        """At normal priority, or a busy device would roll a good update back for slowness."""
         process = await start_child(
             *(sys.executable, "-P", "-m", health.__name__, update.kind, str(folder), update.name),
             stdout=asyncio.subprocess.PIPE,
         )
-        lower_priority(process.pid)
         try:
             async with asyncio.timeout(self._health_seconds):
                 verdict = (await process.communicate())[0].decode(errors="replace")

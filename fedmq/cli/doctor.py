@@ -85,12 +85,13 @@ async def _fleet(access: "Access", devices: tuple[str, ...]) -> list["Finding"]:
     say("")
     for row in rows:
         say("  ".join(map(str.ljust, row, widths)).rstrip())
-    notes = [(device, f) for device, found in fleet.devices.items() for f in found if f.mend]
+    everything = [(device, f) for device, found in fleet.devices.items() for f in found]
+    notes = [(device, f) for device, f in everything if f.level in ("warning", "failed")]
     if notes:
         say("")
     for device, finding in notes:
         _show(finding, f"{device}: ")
-    return shared + [finding for _, finding in notes if finding.level == "failed"]
+    return shared + [finding for _, finding in notes]
 
 
 def _show(finding: "Finding", whose: str = "") -> None:

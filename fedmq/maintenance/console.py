@@ -156,7 +156,8 @@ class Console:
         elif lane in (Lane.STATUS, Lane.TELEMETRY):
             if device not in self.states:
                 self._news.set()
-            self.states[device] = _state_in(payload)
+            if lane == Lane.STATUS or device not in self.states:
+                self.states[device] = _state_in(payload)
 
     def _answered(self, device: str, payload: bytes) -> None:
         try:

@@ -1,0 +1,17 @@
+import pytest
+
+from tests.maintenance.parts import Fleet
+from tests.real.conftest import rig
+from tests.real.rig import Rig
+
+__all__ = ["rig"]
+
+
+@pytest.fixture(scope="package")
+def fleet(tmp_path_factory):
+    """A broker and the agents a and b. A test that needs others starts and stops its own."""
+    rig = Rig(tmp_path_factory.mktemp("fleet"))
+    try:
+        yield Fleet(rig, "a", "b")
+    finally:
+        rig.close()
