@@ -25,8 +25,10 @@ ChunkBytes = Annotated[int, Field(ge=limits.MIN_CHUNK_BYTES, le=limits.MAX_CHUNK
 ChunkIndex = Annotated[int, Field(ge=0, le=limits.BLOB_BYTES // limits.MIN_CHUNK_BYTES)]
 Phase = Literal["download", "data", "queue", "train"]
 Cause = Literal["error", "crash", "hang", "transfer"]
+Link = Literal["ethernet", "wifi", "loopback", "other"]
 
 DETAIL_CHARACTERS = 4000
+MOST_LABELS = 32
 
 
 class Part(BaseModel):
@@ -102,6 +104,8 @@ class ServerStatus(Presence):
     round: Count = 0
     rounds: Count | None = None
     result: Result | None = None
+    link: Link | None = None
+    """What the devices should connect through, if they have it."""
 
 
 class DeviceStatus(Presence):
@@ -112,12 +116,24 @@ class DeviceStatus(Presence):
     """The job that it is working on, or whose answer it has."""
     unavailable: Line | None = None
     """Why it takes no job beyond the one that it is holding."""
+    link: Link | None = None
+    """What carries the connection to the broker."""
+    interface: Line | None = None
+    link_problem: Line | None = None
+    """Why it is not on the link that the server asks for."""
+    board: Line | None = None
+    labels: Annotated[list[Line], Field(max_length=MOST_LABELS)] = []
+    python: Line | None = None
+    torch: Line | None = None
+    time: float | None = None
+    """When this was said, by the device's wall clock. No decision reads it."""
 
 
 class Telemetry(Message):
     as_json = True
     type: Literal["telemetry"] = "telemetry"
     clock: float
+    time: float | None = None
     cpu_percent: float | None = None
     memory_available: Count | None = None
     agent_rss: Count | None = None
@@ -130,8 +146,7 @@ class Telemetry(Message):
     under_voltage: bool | None = None
     gpu_percent: float | None = None
     gpu_memory: Count | None = None
-    link: Literal["ethernet", "wifi", "loopback", "other"] | None = None
-    """What carries the connection to the broker."""
+    link: Link | None = None
     interface: Line | None = None
     signal_dbm: float | None = None
 
