@@ -7,6 +7,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_valida
 
 from fedmq.errors import InputError
 from fedmq.protocol import limits
+from fedmq.protocol.messages import Link
 from fedmq.protocol.topics import DEFAULT_PREFIX, check_prefix
 from fedmq.transport.address import Address
 
@@ -17,6 +18,11 @@ def _not_a_switch(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("must be a number")
     return value
+
+
+def _split_at_commas(value: Any) -> Any:
+    words = value if isinstance(value, list | tuple) else str(value).split(",")
+    return [str(word).strip() for word in words if str(word).strip()]
 
 
 Whole = Annotated[int, BeforeValidator(_not_a_switch)]
@@ -57,6 +63,11 @@ class FleetSettings(Section):
         default=120 * 1024, ge=limits.MIN_CHUNK_BYTES, le=limits.MAX_CHUNK_BYTES
     )
     transfers: Whole = Field(default=64, ge=1)
+    only_names: Annotated[list[str], BeforeValidator(_split_at_commas)] = []
+    only_links: Annotated[list[Link], BeforeValidator(_split_at_commas)] = []
+    only_labels: Annotated[list[str], BeforeValidator(_split_at_commas)] = []
+    use_link: Literal["ethernet", "wifi"] | None = None
+    await_broker: bool = False
 
 
 class MachineSettings(Section):
