@@ -5,7 +5,7 @@ Every job that is added ends in exactly one `Answer` or one `Setback`, or is can
 
 import asyncio
 import logging
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import NoReturn
 
@@ -63,6 +63,7 @@ class Dispatcher:
         self._orders_due: dict[str, RemoteDevice] = {}
         self._dispatch_due = False
         self._last_detail = ""
+        self._last_explanation = ""
 
     @property
     def present(self) -> list[str]:
@@ -71,6 +72,19 @@ class Dispatcher:
     @property
     def queued(self) -> int:
         return sum(map(len, self._queues.values()))
+
+    def describe(self, name: str) -> str:
+        """The name, and why the device takes no job if it has said so."""
+        excuse = self.device(name).excuse
+        return f"{name} ({excuse})" if excuse else name
+
+    def explain_wait(self) -> None:
+        """Say how many devices are online but not present, if that is news."""
+        excuses = Counter(device.excuse for device in self.devices.values() if device.excuse)
+        text = "; ".join(f"{count} {excuse}" for excuse, count in sorted(excuses.items())[:5])
+        if text and text != self._last_explanation:
+            log.info("Online but not counted: %s.", text)
+        self._last_explanation = text
 
     def device(self, name: str) -> RemoteDevice:
         if name not in self.devices:
@@ -104,17 +118,31 @@ class Dispatcher:
                     f"Two agents are named {name} (a cloned SD card?); the one on {status.host} "
                     "goes on, and the other needs its own --id.",
                 )
-            device = self.device(name)
-            was_present, returning = device.present, device.status is not None
-            device.announced(status)
-            self.dispatch_soon(device)
-            if not was_present:
-                self._arrived(device, returning)
+            self._announced(self.device(name), status)
         elif known and known.status and status.boot == known.status.boot and not status.live:
             if known.online:
                 log.warning("%s went offline.", name)
             known.left(status)
             self.dispatch_soon()
+
+    def _announced(self, device: RemoteDevice, status: DeviceStatus) -> None:
+        before, was_present, earlier_excuse = device.status, device.present, device.excuse
+        device.announced(status)
+        self.dispatch_soon(device)
+        if status.link_problem not in (None, before and before.link_problem):
+            log.warning(
+                "%s may not be on the link asked for: %s.", device.name, status.link_problem
+            )
+        if not device.excuse:
+            if not was_present:
+                self._arrived(device, returning=before is not None)
+            return
+        if device.excuse != earlier_excuse and (was_present or not device.passed_over_by):
+            log.info("%s is %s.", device.name, device.excuse)
+        if (job := device.job) and job.spec.id != status.holding:  # The two messages crossed.
+            device.release()
+            self._queues[job.home] = {job.spec.id: job, **self._queues[job.home]}
+        self._fail_if_away(device)
 
     def revived(self, device: RemoteDevice) -> None:
         self.dispatch_soon(device)
@@ -139,8 +167,9 @@ class Dispatcher:
     def _fail_if_away(self, device: RemoteDevice) -> None:
         waiting = self._queues.get(device.name)
         away = self._services.uplink.clock - device.away_since
-        if waiting and not device.present and away > self._services.settings.device_timeout:
-            why = "not heard from" if device.online else "offline"
+        gone = not device.present and away > self._services.settings.device_timeout
+        if waiting and (gone or device.excuse):
+            why = device.excuse or ("not heard from" if device.online else "offline")
             for job in list(waiting.values()):
                 self._finish(job, Setback(device.name, "absent", why))
 

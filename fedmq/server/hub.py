@@ -36,7 +36,7 @@ class Hub:
         self, bus: Bus, settings: Settings, run: str, spool: Spool, executor: Executor
     ) -> None:
         topics = Topics(settings.prefix)
-        status = ServerStatus(boot=secrets.token_hex(6), run=run)
+        status = ServerStatus(boot=secrets.token_hex(6), run=run, link=settings.fleet.use_link)
         self.endpoint = Endpoint(bus, topics, topics.server, status, "server for this fleet")
         self._uplink = Uplink(self.endpoint)
         self._broadcast = Broadcast(self.endpoint)
@@ -60,7 +60,7 @@ class Hub:
     async def _serve(self, work: Callable[[], Awaitable[T]]) -> T:
         endpoint, topics, services = self.endpoint, self.endpoint.topics, self._services
         endpoint.quiet = True
-        await self._uplink.connect()
+        await self._uplink.connect(patient=services.settings.await_broker)
         services.chunk_bytes = await self._uplink.largest_chunk(services.chunk_bytes)
         endpoint.quiet = False
         await endpoint.claim()

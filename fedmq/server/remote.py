@@ -27,6 +27,7 @@ from fedmq.protocol.topics import Lane
 from fedmq.seeds import derive_seed
 from fedmq.server.broadcast import Broadcast
 from fedmq.server.checks import Rejected, check_reply, check_samples
+from fedmq.server.choice import passed_over_by
 from fedmq.server.jobs import Answer, Job, Setback
 from fedmq.server.spool import Spool
 from fedmq.server.uplink import Uplink
@@ -88,6 +89,7 @@ class RemoteDevice:
         self.name = name
         self.status: DeviceStatus | None = None
         self.silent = False
+        self.passed_over_by: str | None = None
         self.away_since = services.uplink.clock
         self._services = services
         self._endpoint = services.endpoint
@@ -101,7 +103,17 @@ class RemoteDevice:
 
     @property
     def present(self) -> bool:
-        return self.online and not self.silent
+        """Whether it can be given a job."""
+        return self.online and not (self.silent or self.excuse)
+
+    @property
+    def excuse(self) -> str | None:
+        """Why it takes no new job although it is online. That counts as no failure."""
+        if not (self.status and self.status.live):
+            return None
+        if self.passed_over_by:
+            return f"passed over by {self.passed_over_by}"
+        return self.status.unavailable and f"unavailable: {self.status.unavailable}"
 
     @property
     def online(self) -> bool:
@@ -126,7 +138,7 @@ class RemoteDevice:
     @property
     def activity(self) -> str:
         if (attempt := self._attempt) is None:
-            return "idle" if self.present else "absent"
+            return "idle" if self.present else self.excuse or "absent"
         phase = {"task": "no answer yet"}.get(attempt.phase, attempt.phase)
         if attempt.phase == "train":
             phase = f"training, {attempt.samples:,} samples done"
@@ -140,6 +152,7 @@ class RemoteDevice:
         """Take a live status that names this server."""
         restarted = self.status is not None and status.boot != self.status.boot
         self.status, self.silent = status, False
+        self.passed_over_by = passed_over_by(self._services.settings, self.name, status)
         if attempt := self._attempt:
             attempt.heard = attempt.advanced = self._clock
             if restarted:
@@ -151,7 +164,7 @@ class RemoteDevice:
                     self._end(Setback(self.name, "crash", "its agent keeps restarting"))
 
     def left(self, status: DeviceStatus) -> None:
-        if self.present:
+        if self.online and not self.silent:
             self.away_since = self._clock
         self.status = status
 
@@ -177,6 +190,7 @@ class RemoteDevice:
             "turn": self._turn,
             "clock": now(),
             "previous": self._previous,
+            "excused": self.status.unavailable,
         }
         if self.job is None:
             self._endpoint.send(self._orders, Release(**heading))

@@ -7,12 +7,14 @@ from fedmq.concurrency import now, wait_for
 from fedmq.errors import FedmqError, InputError
 from fedmq.protocol.limits import MIN_CHUNK_BYTES
 from fedmq.protocol.messages import Probe, ServerStatus
+from fedmq.transport.bus import Obstacle
 from fedmq.transport.endpoint import Endpoint
 
 log = logging.getLogger(__name__)
 
 _FIRST_CONNECTION_SECONDS = 5
 _FENCE_SECONDS = 0.5
+_FIRST_FENCES = 10
 _FENCES = 60
 _LOSSES_IN_ALL = 16
 # A chunk's topic and fields are longer than a probe's, by less than this.
@@ -46,15 +48,19 @@ class Uplink:
         if self._returned:
             self.clock += min(now() - began, 2 * seconds)
 
-    async def connect(self) -> None:
-        endpoint = self._endpoint
+    async def connect(self, *, patient: bool) -> None:
+        """A broker that is there is always waited for, and an absent one if `patient`."""
+        endpoint, told = self._endpoint, None
         await wait_for(endpoint.online, _FIRST_CONNECTION_SECONDS)
         while not endpoint.online.is_set():
-            if endpoint.problem:
+            problem, address = endpoint.problem, endpoint.bus.address
+            if problem and not (patient or isinstance(problem, Obstacle)):
                 raise InputError(
-                    f"The broker at {endpoint.bus.address} cannot be reached "
-                    f"({endpoint.problem}); start it, or correct --broker."
+                    f"The broker at {address} cannot be reached ({problem}); start it, or correct "
+                    "--broker or --join."
                 )
+            if problem != told:
+                log.warning("The broker at %s cannot be used yet: %s.", address, told := problem)
             await wait_for(endpoint.online, 0.5)
 
     async def largest_chunk(self, wanted: int) -> int:
@@ -62,6 +68,7 @@ class Uplink:
 
         Over its limit a broker either drops the message in silence or closes the connection.
         """
+        await self._check_permission()
         size, losses = wanted, 0
         while not await self._passes(size):
             losses += 1
@@ -78,6 +85,15 @@ class Uplink:
             )
         return size
 
+    async def _check_permission(self) -> None:
+        """With small probes alone, so that a slow link is not taken for a wrong ACL."""
+        for _ in range(_FIRST_FENCES):
+            await self._endpoint.online.wait()
+            self._probe(0)
+            if await wait_for(self._stirred, _FENCE_SECONDS):
+                return
+        raise self._nothing_passes()
+
     async def _passes(self, size: int) -> bool:
         endpoint = self._endpoint
         await endpoint.online.wait()
@@ -90,7 +106,11 @@ class Uplink:
                 return large in self._returned
             if endpoint.status.connection != connection:
                 return False
-        raise InputError(
+        raise self._nothing_passes()
+
+    def _nothing_passes(self) -> InputError:
+        endpoint = self._endpoint
+        return InputError(
             f"The broker at {endpoint.bus.address} passes nothing on {endpoint.topics.probe}; "
             "check its ACL and --prefix."
         )

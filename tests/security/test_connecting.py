@@ -69,7 +69,7 @@ class Deaf:
 
 
 def test_a_wrong_acl_is_named(own, hasty, monkeypatch, caplog):
-    monkeypatch.setattr(uplink, "_FENCES", 1)
+    monkeypatch.setattr(uplink, "_FIRST_FENCES", 1)
     monkeypatch.setattr(endpoint, "_ECHO_SECONDS", 0.01)
     monkeypatch.setattr(endpoint.log, "handlers", [caplog.handler])
     topics = Topics("not/allowed")
