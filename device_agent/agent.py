@@ -5,9 +5,10 @@ import logging
 import secrets
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from device_agent.assignment import Assignment, Resources, digests_of
+from device_agent.host import Host
 from fedmq.concurrency import now, race, wait_for
 from fedmq.protocol.messages import (
     Chunk,
@@ -20,7 +21,7 @@ from fedmq.protocol.messages import (
     Telemetry,
     Want,
 )
-from fedmq.protocol.timing import REPORTS_PER_TIMEOUT, SERVER_BEAT_SECONDS
+from fedmq.protocol.timing import REPORTS_PER_TIMEOUT, SERVER_BEAT_SECONDS, TELEMETRY_SECONDS
 from fedmq.protocol.topics import TO_DEVICE, Lane, Route, Topics
 from fedmq.transport.bus import Bus
 from fedmq.transport.endpoint import Endpoint
@@ -28,7 +29,7 @@ from fedmq.transport.transfer import Receiver, answer
 
 log = logging.getLogger(__name__)
 
-_TELEMETRY_SECONDS = 10
+_LOOK_SECONDS = 2
 _DRAIN_SECONDS = 0.1
 _SERVER_GONE_SECONDS = 12 * SERVER_BEAT_SECONDS
 
@@ -41,12 +42,16 @@ class Agent:
         topics: Topics,
         resources: Resources,
         sensors: Callable[[], Telemetry] | None = None,
+        host: Host | None = None,
     ) -> None:
+        """Without a `host`, it has no limits and says nothing about its machine."""
         self.name = name
         self._topics = topics
         self.resources = resources
         self._sensors = sensors
-        status = DeviceStatus(boot=secrets.token_hex(6))
+        self._host = host
+        self._steering = host.steering if host else None
+        status = DeviceStatus(boot=secrets.token_hex(6), **(host.facts if host else {}))
         self.endpoint = Endpoint(
             bus, topics, self._topic(Lane.STATUS), status, f"agent named {name}"
         )
@@ -84,15 +89,22 @@ class Agent:
 
     @property
     def _unavailable(self) -> str | None:
-        return self._pauses[0] if self._pauses else None
+        if self._pauses:
+            return self._pauses[0]
+        return self._host.unavailable_because() if self._host else None
 
     async def _live(self) -> None:
         await self.endpoint.claim()
         log.info("Agent %s is online at %s.", self.name, self.endpoint.bus.address)
         self._announce()
+        if self._host:
+            self._report_telemetry()
+            self.endpoint.background.start(self._watch(self._host))
         await race(self._repeat_reports(), self._send_telemetry())
 
     def connected(self) -> None:
+        if self._steering:
+            self._steering.connected()
         self._announce()
 
     def received(self, route: Route, message: Message) -> None:
@@ -112,18 +124,50 @@ class Agent:
     def _announce(self) -> None:
         """Say that we are here, and go on saying it until the server shows that it has heard."""
         self._welcomed = False
-        self.endpoint.status = self.endpoint.status.model_copy(
-            update={"unavailable": self._unavailable}
+        before, standing = self.endpoint.status, self._standing()
+        self.endpoint.status = status = before.model_copy(update=standing)
+        if status.unavailable != before.unavailable:
+            log.info(
+                "This device is %s.",
+                f"unavailable: {status.unavailable}" if status.unavailable else "available again",
+            )
+        # No job should begin on a link that is being left; the next connection announces itself.
+        if not status.live or (self._steering and self._steering.moving):
+            return
+        self.endpoint.announce(
+            server=self._server.boot if self._server and self._server.live else None,
+            holding=self._job.task.job if self._job else self._saved and self._saved[1].job,
+            time=round(self._host.clock(), 1) if self._host else None,
         )
-        if self.endpoint.status.live:
-            holding = self._job.task.job if self._job else self._saved and self._saved[1].job
-            server = self._server.boot if self._server and self._server.live else None
-            self.endpoint.announce(server=server, holding=holding)
+        if before.interface not in (None, status.interface):
+            log.info("The connection now goes through %s (%s).", status.interface, status.link)
+            self._report_telemetry()
+
+    def _standing(self) -> dict[str, Any]:
+        """The status fields that change with the machine. Asking also steers the connection."""
+        server = self._server if self._run_goes_on else None
+        link = self._steering.steer(server.link if server else None) if self._steering else {}
+        return {"unavailable": self._unavailable, **link}
+
+    @property
+    def _run_goes_on(self) -> bool:
+        """A server that is offline may be about to come back."""
+        recent = now() - self._server_heard < _SERVER_GONE_SECONDS
+        return self._server is not None and self._server.state != "ended" and recent
+
+    async def _watch(self, host: Host) -> None:
+        while True:
+            await asyncio.sleep(_LOOK_SECONDS)
+            changed = (
+                self.endpoint.status.model_copy(update=self._standing()) != self.endpoint.status
+            )
+            if changed and (self._run_goes_on or not host.quiet):
+                self._announce()
 
     def _follow(self, status: ServerStatus) -> None:
         known = self._server
         if known and status.boot == known.boot:
-            if status.precedes(known):
+            if status.precedes(known) or known.state == "ended":
                 return
         elif status.live:
             log.info("Following the server on %s, for run %s.", status.host, status.run)
@@ -233,9 +277,12 @@ class Agent:
 
     async def _send_telemetry(self) -> NoReturn:
         while True:
-            await asyncio.sleep(_TELEMETRY_SECONDS)
-            self._report_telemetry()
+            await asyncio.sleep(TELEMETRY_SECONDS)
+            if self._awaited or not (self._host and self._host.quiet):
+                self._report_telemetry()
 
     def _report_telemetry(self) -> None:
         if self._sensors:
-            self.endpoint.send(self._topic(Lane.TELEMETRY), self._sensors())
+            # Retained for `fedmq devices`, which learns from it when a machine was last seen.
+            retain = self._host is not None
+            self.endpoint.send(self._topic(Lane.TELEMETRY), self._sensors(), retain=retain)

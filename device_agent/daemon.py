@@ -1,18 +1,25 @@
-"""Wires one agent to a real broker, its state folder and its worker process."""
+"""Wires one agent to a real broker, its state folder, its owner's limits and its worker."""
 
 import os
 from collections.abc import Sequence
+from contextlib import AsyncExitStack
 from pathlib import Path
 
+from device_agent import maintenance
 from device_agent.agent import Agent
 from device_agent.assignment import Resources
+from device_agent.host import Host, describe
+from device_agent.limits import Limits, limit_cores, lower_priority
+from device_agent.links import parse_overrides
+from device_agent.notify import notifying
 from device_agent.pool import WorkerPool
+from device_agent.steering import LinkSteering
 from device_agent.store import Store
 from device_agent.telemetry import Sensors
+from fedmq.concurrency import race
 from fedmq.executors import ThreadExecutor
 from fedmq.files import own_folder
-from fedmq.security.access import resolve_access
-from fedmq.security.roles import Role
+from fedmq.security.access import Access
 from fedmq.sources import check_reference
 from fedmq.transport.mqtt import MqttBus
 
@@ -23,30 +30,49 @@ def default_state_dir(name: str) -> Path:
 
 
 async def serve(
-    name: str | None,
+    name: str,
+    access: Access,
+    state_dir: Path,
     *,
-    broker: str | None,
-    join: Path | None,
-    prefix: str | None,
     data_dir: Path | None,
-    state_dir: Path | None,
     threads: int | None,
     processor: str,
     allowed: Sequence[str],
+    cores: int | None,
+    hours: str | None,
+    daily_bytes: str | None,
+    priority: str,
+    quiet_when_idle: bool,
+    links: Sequence[str],
+    labels: Sequence[str],
 ) -> None:
-    access = resolve_access(Role.DEVICE, broker=broker, join=join, prefix=prefix)
-    name = access.device_name(name)
-    folder = (state_dir or default_state_dir(name)).absolute()
+    """Runs until it is cancelled, or raises `maintenance.Restart` or `maintenance.Exit`."""
     in_use = (
-        f"Another agent is already running with the state folder {folder}; "
-        f"give this one its own {'join file' if join else '--id'} and --state-dir."
+        f"Another agent is already running with the state folder {state_dir}; "
+        f"give this one its own {'join file' if access.join else '--id'} and --state-dir."
     )
-    with own_folder(folder, in_use):
-        async with (
-            ThreadExecutor() as disk,
-            WorkerPool(1, threads=threads, processor=processor) as pool,
-        ):
-            resources = Resources(Store(folder), pool, disk, data_dir and data_dir.absolute())
-            resources.allowed += map(check_reference, allowed)
-            bus = MqttBus(access.address)
-            await Agent(name, bus, access.topics, resources, Sensors(lambda: pool.rss)).run()
+
+    def restrain(worker: int) -> None:
+        if priority == "low":
+            lower_priority(worker)
+        if cores:
+            limit_cores(worker, cores)
+
+    async with AsyncExitStack() as stack:
+        stack.enter_context(own_folder(state_dir, in_use))
+        limits = stack.enter_context(Limits(state_dir, hours=hours, daily_bytes=daily_bytes))
+        disk = await stack.enter_async_context(ThreadExecutor())
+        threads = min(threads or cores, cores) if cores else threads
+        pool = WorkerPool(1, threads=threads, processor=processor, started=restrain)
+        await stack.enter_async_context(pool)
+        resources = Resources(Store(state_dir), pool, disk, data_dir and data_dir.absolute())
+        resources.allowed += map(check_reference, allowed)
+
+        bus, overrides = MqttBus(access.address), parse_overrides(links)
+        steering = LinkSteering(bus, overrides)
+        sensors = Sensors(lambda: pool.rss, steering.connection, overrides=overrides)
+        host = Host(limits, lambda: bus.traffic, steering, describe(labels), quiet_when_idle)
+        stack.callback(host.count_traffic)
+        agent = Agent(name, bus, access.topics, resources, sensors, host)
+        await stack.enter_async_context(notifying(f"Agent {name}, for {bus.address}"))
+        await race(agent.run(), maintenance.serve(agent, access, state_dir, pool))

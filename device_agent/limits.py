@@ -122,12 +122,8 @@ class Limits:
         *,
         hours: str | None = None,
         daily_bytes: str | None = None,
-        cores: int | None = None,
         clock: Callable[[], datetime] = datetime.now,
     ) -> None:
-        if cores is not None and cores < 1:
-            raise InputError(f"--cores must be at least 1, not {cores}.")
-        self.cores = cores
         self._hours = None if hours is None else Hours.parse(hours)
         self._bytes = None
         if daily_bytes is not None:
@@ -155,25 +151,34 @@ class Limits:
         return None
 
 
-def lower_priority(pid: int, cores: int | None = None) -> None:
-    """Put a process last for CPU and disk, first for the OOM killer, and on at most `cores`."""
+def lower_priority(pid: int) -> None:
+    """Put a process last for CPU and disk, and first for the OOM killer."""
     if sys.platform != "linux":
         with suppress(OSError):
             os.setpriority(os.PRIO_PROCESS, pid, _LOWEST_PRIORITY)
         return
     process = Path("/proc", str(pid))
-    allowed = sorted(os.sched_getaffinity(0))
-    for thread in (int(path.name) for path in process.glob("task/*")):  # Each has its own.
+    for thread in _threads(pid):
         with suppress(OSError):
             os.setpriority(os.PRIO_PROCESS, thread, _LOWEST_PRIORITY)
         with suppress(OSError, psutil.Error):
             # Not the idle class, in which a busy disk would starve it until it counted as hung.
             psutil.Process(thread).ionice(psutil.IOPRIO_CLASS_BE, _LOWEST_IO_PRIORITY)
-        if cores:
-            with suppress(OSError):
-                os.sched_setaffinity(thread, allowed[-cores:])  # Interrupts favour the first.
     with suppress(OSError):
         (process / "oom_score_adj").write_text("1000")
     with suppress(OSError):
         if os.getsid(pid) == pid:  # Linux shares the CPU among sessions before it looks at nice.
             (process / "autogroup").write_text(str(_LOWEST_PRIORITY))
+
+
+def limit_cores(pid: int, cores: int) -> None:
+    if sys.platform == "linux":
+        allowed = sorted(os.sched_getaffinity(0))[-cores:]  # Interrupts favour the first.
+        for thread in _threads(pid):
+            with suppress(OSError):
+                os.sched_setaffinity(thread, allowed)
+
+
+def _threads(pid: int) -> list[int]:
+    """Each has a priority and cores of its own."""
+    return [int(path.name) for path in Path("/proc", str(pid)).glob("task/*")]

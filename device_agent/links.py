@@ -5,18 +5,21 @@ sends by the route of the lowest metric, whichever interface that address belong
 """
 
 import socket
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address
 from pathlib import Path
-from typing import Literal, NamedTuple, Self
+from typing import NamedTuple, cast, get_args
 
 import psutil
 
 from device_agent.board import ROOT, read_text
+from fedmq.errors import InputError
+from fedmq.protocol.messages import Link
 
-Link = Literal["ethernet", "wifi", "loopback", "other"]
+Overrides = Mapping[str, Link]
+"""The kinds that the owner declares, by interface. `ANY` stands for those not named."""
+ANY = ""
 
 _ETHERNET, _LOOPBACK = "1", "772"
 _ROUTE_UP, _ROUTE_REJECTS = 0x1, 0x200
@@ -28,23 +31,24 @@ class Connection(NamedTuple):
     bound_to: str | None = None
     """The interface that SO_BINDTODEVICE holds it to."""
 
-    @classmethod
-    def of(cls, connected: socket.socket) -> Self | None:
-        """None once it is closed."""
-        try:
-            device = b""
-            if sys.platform == "linux":
-                device = connected.getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, 16)
-            ends = connected.getsockname()[0], connected.getpeername()[0]
-        except OSError:
-            return None
-        return cls(*ends, device.rstrip(b"\0").decode() or None)
-
 
 class _Route(NamedTuple):
     network: IPv4Network | IPv6Network
     metric: int
     interface: str
+
+
+def parse_overrides(options: Iterable[str]) -> Overrides:
+    overrides = {}
+    for option in options:
+        interface, _, kind = option.rpartition("=")
+        if kind not in get_args(Link):
+            raise InputError(
+                f"--link takes KIND or INTERFACE=KIND, where KIND is one of "
+                f"{', '.join(get_args(Link))}; not {option!r}."
+            )
+        overrides[interface] = cast(Link, kind)
+    return overrides
 
 
 def carrier_of(connection: Connection, root: Path = ROOT) -> str | None:
@@ -56,13 +60,17 @@ def carrier_of(connection: Connection, root: Path = ROOT) -> str | None:
         return "lo"
     routes = [route for route in _routes(root) if remote in route.network]
     owner = _owner(local)
+    if owner and not _is_up(root / "sys/class/net" / owner):
+        owner = None  # An address outlasts its link.
     # An interface with no route there is used through a table that /proc omits, as a VPN's is.
     if owner and (remote.is_link_local or all(route.interface != owner for route in routes)):
         return owner
     return routes[0].interface if routes else None
 
 
-def kind_of(interface: str, root: Path = ROOT) -> Link:
+def kind_of(interface: str, root: Path = ROOT, overrides: Overrides | None = None) -> Link:
+    if overrides and (declared := overrides.get(interface) or overrides.get(ANY)):
+        return declared
     folder = root / "sys/class/net" / interface
     hardware, described = read_text(folder / "type"), read_text(folder / "uevent").split()
     if hardware == _LOOPBACK or interface == "lo":
@@ -74,12 +82,12 @@ def kind_of(interface: str, root: Path = ROOT) -> Link:
     return "ethernet" if hardware == _ETHERNET and not (disguised or tunnel) else "other"
 
 
-def find_interface(kind: Link, root: Path = ROOT) -> str | None:
+def find_interface(kind: Link, root: Path = ROOT, overrides: Overrides | None = None) -> str | None:
     """The preferred interface of that kind that is up and has a route."""
     routes = sorted(_routes(root), key=lambda route: (route.network.prefixlen, route.metric))
     # Even an interface that nobody has configured gives itself a link-local address.
     names = [route.interface for route in routes if not route.network.is_link_local]
-    return next((name for name in [*names, "lo"] if kind_of(name, root) == kind), None)
+    return next((name for name in [*names, "lo"] if kind_of(name, root, overrides) == kind), None)
 
 
 def signal_dbm(interface: str, root: Path = ROOT) -> float | None:

@@ -15,8 +15,17 @@ _IDLE_SECONDS = 600
 class WorkerPool:
     """At most `size` workers, for one agent or for all those of `fedmq run`."""
 
-    def __init__(self, size: int, *, threads: int | None, processor: str) -> None:
+    def __init__(
+        self,
+        size: int,
+        *,
+        threads: int | None,
+        processor: str,
+        started: Callable[[int], None] = lambda _: None,
+    ) -> None:
+        """`started` gets each new worker's process id."""
         self._size = size
+        self._started = started
         self._options = {"threads": threads, "processor": processor}
         self._slots = asyncio.Semaphore(size)
         self._all: set[WorkerProcess] = set()
@@ -60,6 +69,7 @@ class WorkerPool:
         except OSError as error:
             raise WorkFailed("crash", f"no worker could be started: {error.strerror}") from None
         self._all.add(worker)
+        self._started(worker.pid)
         return worker
 
     def _take_idle(self) -> WorkerProcess | None:

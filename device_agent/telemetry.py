@@ -1,5 +1,6 @@
 """How the machine is doing. A reading that it cannot give is left out."""
 
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -24,13 +25,13 @@ class Sensors:
         worker_rss: Callable[[], int],
         connection: Callable[[], links.Connection | None] = lambda: None,
         *,
-        link: links.Link | None = None,
+        overrides: links.Overrides | None = None,
         root: Path = ROOT,
     ) -> None:
-        """`connection` gives the one to the broker. `link` overrides the kind found for it."""
+        """`connection` gives the one to the broker."""
         self._worker_rss = worker_rss
         self._connection = connection
-        self._override = link
+        self._overrides = overrides
         self._root = root
         self._board = Board(root)
         self._cards = NvidiaCards()
@@ -39,22 +40,28 @@ class Sensors:
 
     def __call__(self) -> Telemetry:
         if self._last is None or now() - self._last.clock > _FRESH_SECONDS:
-            readings: dict[str, Any] = {"worker_rss": self._worker_rss(), "link": self._override}
+            readings: dict[str, Any] = {
+                "worker_rss": self._worker_rss(),
+                "time": round(time.time(), 1),
+            }
             # Asking wakes a card, so it is left alone while there is no worker.
             cards = partial(self._cards.read, ask_again=readings["worker_rss"] > 0)
-            for read in (_load, _network, self._board.read, cards, self._link):
+            for read in (_load, _network, self._board.read, cards):
                 with suppress(OSError, AttributeError, ValueError, psutil.Error):
                     readings.update(read())
             self._last = Telemetry(clock=now(), **readings)
+        with suppress(OSError, ValueError):
+            if link := self._link():  # Never an old reading: a change is reported at once.
+                return self._last.model_copy(update=link)
         return self._last
 
     def _link(self) -> dict[str, Any]:
         connection = self._connection()
         if not (interface := connection and links.carrier_of(connection, self._root)):
             return {}
-        kind = links.kind_of(interface, self._root)
-        signal = links.signal_dbm(interface, self._root) if kind == "wifi" else None
-        return {"link": self._override or kind, "interface": interface, "signal_dbm": signal}
+        kind = links.kind_of(interface, self._root, self._overrides)
+        signal = links.signal_dbm(interface, self._root)
+        return {"link": kind, "interface": interface, "signal_dbm": signal}
 
 
 def _load() -> dict[str, Any]:

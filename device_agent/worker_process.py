@@ -41,6 +41,7 @@ class WorkerProcess:
         reader: asyncio.StreamReader,
         writer: asyncio.StreamWriter,
     ) -> None:
+        self.pid = process.pid
         self._process = process
         self._writer = writer
         self._frames: asyncio.Queue[tuple[str, frames.Frame]] = asyncio.Queue()
@@ -77,7 +78,7 @@ class WorkerProcess:
     @property
     def rss(self) -> int:
         try:
-            return psutil.Process(self._process.pid).memory_info().rss
+            return psutil.Process(self.pid).memory_info().rss
         except psutil.Error:
             return 0
 
@@ -133,7 +134,7 @@ class WorkerProcess:
     def _activity(self) -> object:
         """Coarse, so that a library's idle threads do not pass for work."""
         try:
-            process = psutil.Process(self._process.pid)
+            process = psutil.Process(self.pid)
             times = process.cpu_times()
             read = process.io_counters().read_bytes if sys.platform == "linux" else 0
         except psutil.Error:

@@ -1,10 +1,40 @@
 """`fedmq agent`."""
 
-from contextlib import suppress
+import re
+import sys
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import click
+
+
+def _check(_: click.Context, parameter: click.Parameter, value: Any) -> Any:
+    """Done while parsing, so that `fedmq service install` refuses the same."""
+    if value not in (None, ()):
+        from device_agent.limits import Hours, parse_bytes
+        from device_agent.links import parse_overrides
+
+        parsers: dict[str | None, Callable[[Any], object]] = {
+            "hours": Hours.parse,
+            "daily_bytes": parse_bytes,
+            "links": parse_overrides,
+            "labels": _check_labels,
+        }
+        parsers[parameter.name](value)
+    return value
+
+
+def _check_labels(labels: Sequence[str]) -> None:
+    from fedmq.protocol.messages import MOST_LABELS
+
+    if len(labels) > MOST_LABELS:
+        raise click.UsageError(f"A device can have {MOST_LABELS} labels, not {len(labels)}.")
+    for label in labels:
+        if not re.fullmatch(r"[A-Za-z0-9_.:=/-]{1,64}", label):
+            raise click.UsageError(
+                f"--label takes 1 to 64 letters, digits or characters of _.:=/- and not {label!r}."
+            )
 
 
 @click.command()
@@ -46,10 +76,63 @@ import click
     default="auto",
     help="auto uses CUDA where present.",
 )
-def agent(name: str | None, **options: Any) -> None:
+@click.option("--cores", type=click.IntRange(min=1), metavar="N", help="Train on at most N cores.")
+@click.option(
+    "--hours", callback=_check, metavar="22:00-06:00", help="Take jobs only then, in local time."
+)
+@click.option(
+    "--daily-bytes",
+    callback=_check,
+    metavar="SIZE",
+    help="Take no more jobs on a day after this much traffic, such as 500MB.",
+)
+@click.option(
+    "--priority",
+    type=click.Choice(["low", "normal"]),
+    default="low",
+    help="low, the default, lets other programs go before training.",
+)
+@click.option(
+    "--quiet-when-idle", is_flag=True, help="Without a job, speak only to a server that asks."
+)
+@click.option(
+    "--link",
+    "links",
+    multiple=True,
+    callback=_check,
+    metavar="[INTERFACE=]KIND",
+    help="Declare a link to be ethernet, wifi, loopback or other. Repeatable.",
+)
+@click.option(
+    "--label",
+    "labels",
+    multiple=True,
+    callback=_check,
+    metavar="WORD",
+    help="Lets a run choose this device. Repeatable.",
+)
+def agent(
+    name: str | None,
+    join: Path | None,
+    broker: str | None,
+    prefix: str | None,
+    state_dir: Path | None,
+    **options: Any,
+) -> None:
     """Serve runs on this device, one after another."""
-    from device_agent.daemon import serve
+    from device_agent import daemon, maintenance
+    from device_agent.updates import launcher
     from fedmq.cli.signals import Interrupted, run_until_signal
+    from fedmq.security.access import resolve_access
+    from fedmq.security.roles import Role
 
-    with suppress(Interrupted):
-        run_until_signal(serve(name, **options))
+    access = resolve_access(Role.DEVICE, broker=broker, join=join, prefix=prefix)
+    name = access.device_name(name)
+    state_dir = (state_dir or daemon.default_state_dir(name)).absolute()
+    launcher.hand_over(state_dir, sys.argv[1:])
+    try:
+        run_until_signal(daemon.serve(name, access, state_dir, **options))
+    except maintenance.Restart:
+        launcher.restart(sys.argv[1:])
+    except (Interrupted, maintenance.Exit):
+        return

@@ -25,6 +25,7 @@ class Client(aiomqtt.Client):
         """Becomes None if the broker is out of reach through it."""
         self.interface_problem: str | None = None
         self.local_address: tuple[str, int] | None = None
+        self.peer_host = ""
         # An interface has to be chosen before connecting, for which paho has no hook.
         self._client._create_socket_connection = self._dial  # type: ignore[method-assign]
 
@@ -42,6 +43,7 @@ class Client(aiomqtt.Client):
         connection = connection or socket.create_connection(target, _DIAL_SECONDS)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.local_address = connection.getsockname()[:2]
+        self.peer_host = connection.getpeername()[0]
         return connection
 
     def _on_disconnect(self, *arguments: Any, **options: Any) -> None:

@@ -46,6 +46,8 @@ class MqttBus(Bus):
     def __init__(self, address: Address) -> None:
         super().__init__(str(address))
         self.retains = address.retain
+        self.bytes_sent = self.bytes_received = 0
+        """Of topics and payloads."""
         self._broker = address
         self._tls = tls_context(address)
         # Unique, so that twins do not evict each other; kept across connections, so that the
@@ -69,6 +71,21 @@ class MqttBus(Bus):
         """The IP address and port of this end of the connection, while there is one."""
         return self._client.local_address if self._client else None
 
+    @property
+    def ends(self) -> tuple[str, str, str | None] | None:
+        """Our IP address, the broker's, and the interface that the connection is bound to."""
+        if (client := self._client) and client.local_address:
+            return client.local_address[0], client.peer_host, client.interface
+        return None
+
+    @property
+    def traffic(self) -> int:
+        return self.bytes_sent + self.bytes_received
+
+    def reconnect(self) -> None:
+        """Replace the connection, without firing the will if the broker can still hear us."""
+        self._moving.set()
+
     def bind(self, interface: str | None) -> None:
         """Reconnect through `interface`, or by the default route, without firing the will.
 
@@ -76,11 +93,12 @@ class MqttBus(Bus):
         """
         if interface != self._wanted_interface or (self._client and interface != self.interface):
             self._wanted_interface = interface
-            self._moving.set()
+            self.reconnect()
 
     def publish(self, topic: str, payload: bytes, *, retain: bool = False) -> None:
         if self._client:
             retain = retain and self.retains
+            self.bytes_sent += len(topic) + len(payload)
             self._call(self._client.publish(topic, payload, retain=retain, timeout=math.inf))
 
     def _subscribe(self, filters: tuple[str, ...]) -> None:
@@ -199,6 +217,11 @@ class MqttBus(Bus):
     def _new_client(self, listener: Listener) -> Client:
         """A client serves one connection: a reused one can report success after a refusal."""
         broker, will = self._broker, listener.will()
+
+        def receive(topic: str, payload: bytes) -> None:
+            self.bytes_received += len(topic) + len(payload)
+            listener.received(topic, payload)
+
         return Client(
             broker.host,
             broker.port,
@@ -214,7 +237,7 @@ class MqttBus(Bus):
             keepalive=KEEPALIVE_SECONDS,
             timeout=_CONNECT_SECONDS,
             max_concurrent_outgoing_calls=_PENDING_CALLS,
-            queue_type=_handing_to(listener.received),
+            queue_type=_handing_to(receive),
             logger=_library_log,
         )
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from device_agent.limits import Hours, Limits, lower_priority, parse_bytes
+from device_agent.limits import Hours, Limits, limit_cores, lower_priority, parse_bytes
 from fedmq.errors import InputError
 
 SAMPLES = Path(__file__).with_name("samples")
@@ -47,7 +47,6 @@ def test_sizes():
     [
         *(("hours", text) for text in ("", "22-6", "25:00-06:00", "08:00-24:30", "08:00-08:00")),
         *(("daily_bytes", text) for text in ("", "0", "-5MB", "lots", "5XB")),
-        ("cores", 0),
     ],
 )
 def test_a_bad_limit_names_its_option(tmp_path, option, value):
@@ -119,9 +118,11 @@ def test_every_thread_of_a_worker_gives_way():
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", script], **pipes) as worker:
         worker.stdout.readline()
-        lower_priority(worker.pid, cores=1)
+        lower_priority(worker.pid)
+        limit_cores(worker.pid, 1)
         threads = [psutil.Process(one.id) for one in psutil.Process(worker.pid).threads()]
         seen = [(one.nice(), one.ionice().value, one.cpu_affinity()) for one in threads]
         assert seen == [(19, 7, [max(os.sched_getaffinity(0))])] * 2
         assert Path(f"/proc/{worker.pid}/oom_score_adj").read_text() == "1000\n"
-    lower_priority(worker.pid, cores=1)  # One that has died is no error.
+    lower_priority(worker.pid)  # One that has died is no error.
+    limit_cores(worker.pid, 1)

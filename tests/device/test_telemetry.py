@@ -111,9 +111,11 @@ def test_the_link_follows_a_switch_being_turned_off(tmp_path):
 
 
 def test_an_override_changes_only_the_kind(tmp_path):
-    reading = sample(write(tmp_path, PI_4), WIRED, link="wifi")
+    reading = sample(write(tmp_path, PI_4), WIRED, overrides=links.parse_overrides(["wifi"]))
     assert (reading.link, reading.interface) == ("wifi", "eth0")
-    assert sample(tmp_path, link="other").link == "other"
+    overrides = links.parse_overrides(["other", "wlan0=ethernet"])
+    assert sample(tmp_path, WIRED, overrides=overrides).link == "other"
+    assert links.find_interface("ethernet", tmp_path, overrides) == "wlan0"
 
 
 @pytest.mark.parametrize("level", [0, -256, 70])
@@ -141,10 +143,9 @@ def test_a_real_connection_over_loopback():
     ):
         client.sendall(bytes(5000))
         peer.recv(5000, socket.MSG_WAITALL)
-        reading = sample(Path("/"), Connection.of(client))
+        reading = sample(Path("/"), Connection(client.getsockname()[0], client.getpeername()[0]))
     assert (reading.link, reading.interface) == ("loopback", "lo")
     assert carried(sent=5000, received=5000)
-    assert Connection.of(client) is None
 
 
 _IN_A_NAMESPACE = """
@@ -162,7 +163,8 @@ for device in b"", b"radio":
         sender.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, device)
         sender.bind(("198.51.100.22", 0))
         sender.connect(("198.51.100.5", 1883))
-        carried = watch_bytes(interface := carrier_of(Connection.of(sender)))
+        connection = Connection("198.51.100.22", "198.51.100.5", device.decode() or None)
+        carried = watch_bytes(interface := carrier_of(connection))
         for _ in range(10):
             sender.send(bytes(1000))
         print(interface, carried(sent=10_000))
