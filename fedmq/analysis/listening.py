@@ -6,30 +6,24 @@ from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
 from typing import NoReturn
 
-import aiomqtt
-
 from fedmq.analysis.entries import fields_of
 from fedmq.concurrency import Background, race
 from fedmq.errors import InputError
 from fedmq.protocol.topics import Lane, Topics
-from fedmq.transport.address import Address
-from fedmq.transport.bus import Bus, Listener
+from fedmq.security.access import resolve_access
+from fedmq.security.roles import Role
+from fedmq.transport.bus import NO_WILL, Bus
 from fedmq.transport.message_log import MessageLog
 from fedmq.transport.mqtt import MqttBus
 
 log = logging.getLogger(__name__)
 
 
-def connect(broker: str | None) -> Bus:
-    """The bus that `top` and `record` listen on."""
-    return _BusWithoutWill(Address.parse(broker) if broker else Address())
-
-
-class _BusWithoutWill(MqttBus):
-    def _new_client(self, listener: Listener) -> aiomqtt.Client:
-        client = super()._new_client(listener)
-        client._client.will_clear()
-        return client
+def connect(
+    role: Role, *, broker: str | None, join: Path | None, prefix: str | None
+) -> tuple[Bus, Topics]:
+    access = resolve_access(role, broker=broker, join=join, prefix=prefix)
+    return MqttBus(access.address), access.topics
 
 
 def control_topics(topics: Topics) -> list[str]:
@@ -60,7 +54,7 @@ class Ear:
         await race(when_connected(), self._background.watch(), self.bus.run(self))
 
     def will(self) -> tuple[str, bytes]:
-        return "unused", b""
+        return NO_WILL
 
     def connected(self) -> None:
         if self.problem:
@@ -73,7 +67,7 @@ class Ear:
             self._background.fail(
                 InputError(
                     f"The broker at {self.bus.address} cannot be reached ({reason}); "
-                    "start it, or correct --broker."
+                    "start it, or correct --broker or --join."
                 )
             )
         elif self.problem is None:

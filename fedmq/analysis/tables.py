@@ -17,6 +17,7 @@ from fedmq.analysis.timeline import Round, Run
 _MOST_ROWS = 20
 _MAIN_PHASES = ("download", "train", "upload")
 _WORDS = {"Device", "Link", "Phase", "Straggler", "Late in", "Runs of", "Job", "Progress", "Kind"}
+_WORDS |= {"State", "Board", "Versions", "Labels"}
 _NO_LIMIT = 1000
 
 

@@ -1,0 +1,129 @@
+"""The fleet's devices, from what they left on the broker.
+
+A device may speak another version of the protocol, so a field that is unknown or of another type
+is left out and the rest still counts.
+"""
+
+import asyncio
+import time
+from collections import defaultdict
+from datetime import UTC, datetime
+from typing import Annotated, Any
+
+from pydantic import Field, OnErrorOmit, TypeAdapter
+from typing_extensions import TypedDict
+
+from fedmq.analysis.entries import Count, Number, fields_of
+from fedmq.analysis.listening import Ear
+from fedmq.analysis.tables import Table
+from fedmq.analysis.text import ABSENT, duration, natural_order, shown
+from fedmq.analysis.tracker import LIVE
+from fedmq.protocol import limits
+from fedmq.protocol.timing import TELEMETRY_SECONDS
+from fedmq.protocol.topics import Lane, Topics
+from fedmq.transport.bus import Bus
+
+_RETAINED_SECONDS = 1
+_CELL_CHARACTERS = 80
+_HEADER = ["Device", "State", "Link", "Board", "Versions", "Labels", "Temperature", "Last seen"]
+
+
+class _Said(TypedDict, total=False):
+    v: OnErrorOmit[Count]
+    state: OnErrorOmit[str]
+    unavailable: OnErrorOmit[str]
+    link: OnErrorOmit[str]
+    interface: OnErrorOmit[str]
+    link_problem: OnErrorOmit[str]
+    signal_dbm: OnErrorOmit[Number]
+    host: OnErrorOmit[str]
+    board: OnErrorOmit[str]
+    labels: OnErrorOmit[list[str]]
+    version: OnErrorOmit[str]
+    python: OnErrorOmit[str]
+    torch: OnErrorOmit[str]
+    temperature: OnErrorOmit[Number]
+    time: OnErrorOmit[Annotated[float, Field(ge=0, lt=1e11)]]
+
+
+_SAID = TypeAdapter(_Said)
+Device = dict[str, Any]
+"""One entry of `fedmq devices --json`."""
+
+
+async def list_devices(bus: Bus, topics: Topics, seconds: float | None = None) -> list[Device]:
+    """Listens until `seconds` pass in which no further device is heard of."""
+    said: dict[str, dict[Lane, _Said]] = defaultdict(dict)
+
+    def heard(topic: str, payload: bytes) -> None:
+        if (route := topics.route(topic)) and (fields := fields_of(payload)) is not None:
+            said[route.subject][route.lane] = _SAID.validate_python(fields, strict=True)
+
+    async def listen() -> None:
+        known = -1
+        while known < (known := len(said)):
+            await asyncio.sleep(
+                seconds or _RETAINED_SECONDS + TELEMETRY_SECONDS * (not bus.retains)
+            )
+
+    filters = [topics.device("+", lane) for lane in (Lane.STATUS, Lane.TELEMETRY)]
+    await Ear(bus, filters, heard).run(listen)
+    return [_device(name, said[name]) for name in sorted(said, key=natural_order)]
+
+
+def _device(name: str, said: dict[Lane, _Said]) -> Device:
+    status, telemetry = said.get(Lane.STATUS), said.get(Lane.TELEMETRY, {})
+    state = "online" if status is None else status.get("state", "unknown")
+    live, status = state in LIVE, status or {}
+    # A will is as old as its connection, so telemetry knows better how the device was linked.
+    both: Device = {**telemetry, **status} if live else {**status, **telemetry}
+    reason = status.get("unavailable") if live else None
+    seen = max(status.get("time", 0), telemetry.get("time", 0))
+    return {
+        "name": name,
+        "state": "unavailable" if reason else {"ended": "stopped"}.get(state, state),
+        "reason": reason,
+        **{key: both.get(key) for key in ("link", "interface", "signal_dbm", "link_problem")},
+        **{key: both.get(key) for key in ("host", "board", "temperature")},
+        "labels": status.get("labels", []),
+        "versions": {
+            "fedmq": status.get("version"),
+            "python": status.get("python"),
+            "torch": status.get("torch"),
+            "protocol": both.get("v"),
+        },
+        "last_seen": datetime.fromtimestamp(int(seen), UTC).isoformat() if seen else None,
+    }
+
+
+def table(devices: list[Device]) -> Table:
+    rows = [[_cut(cell or ABSENT) for cell in _row(device)] for device in devices]
+    return Table("Devices", _HEADER, rows)
+
+
+def _row(device: Device) -> list[str | None]:
+    versions = {name: version for name, version in device["versions"].items() if version}
+    if versions.get("protocol") == limits.VERSION:
+        del versions["protocol"]
+    signal = device["signal_dbm"] and f"{device['signal_dbm']:.0f} dBm"
+    return [
+        device["name"],
+        ": ".join(filter(None, [device["state"], device["reason"]])),
+        ", ".join(filter(None, [device["link"], signal, device["link_problem"]])),
+        device["board"],
+        ", ".join(f"{name} {version}" for name, version in versions.items()),
+        ", ".join(device["labels"]),
+        shown(device["temperature"], "{:.0f} °C"),
+        device["last_seen"] and _ago(datetime.fromisoformat(device["last_seen"]).timestamp()),
+    ]
+
+
+def _ago(moment: float) -> str:
+    seconds = time.time() - moment
+    if seconds < -TELEMETRY_SECONDS:
+        return f"its clock is {duration(-seconds)} ahead"
+    return "now" if seconds < 2 * TELEMETRY_SECONDS else f"{duration(seconds)} ago"
+
+
+def _cut(text: str) -> str:
+    return text if len(text) <= _CELL_CHARACTERS else f"{text[: _CELL_CHARACTERS - 3]}..."
