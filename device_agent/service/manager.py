@@ -5,7 +5,6 @@ import os
 import pwd
 import shutil
 import subprocess
-import tomllib
 from pathlib import Path
 
 from device_agent.service.access import check_access
@@ -29,7 +28,7 @@ class Manager:
     def install(self, join: Path | None) -> None:
         """All is checked before a service that is already there is touched."""
         service = self._service
-        unit, secret = service.unit(), join and _read_secret(join)
+        unit, secret = service.unit(), join and join.read_bytes()
         owner = None if service.user else self._account()
         folders = [self._placed(path) for path in (service.state_dir, *service.writes)]
         for folder in folders:
@@ -90,18 +89,6 @@ def _find_account(name: str) -> pwd.struct_passwd | None:
         return pwd.getpwnam(name)
     except KeyError:
         return None
-
-
-def _read_secret(join: Path) -> bytes:
-    try:
-        secret = join.read_bytes()
-        if tomllib.loads(secret.decode()):
-            return secret
-    except OSError as error:
-        raise InputError(f"The join file {join} cannot be read: {error.strerror}.") from None
-    except ValueError:
-        pass
-    raise InputError(f"{join} is not a join file; `fedmq broker add-device` writes one.")
 
 
 def _make_folder(folder: Path, mode: int, owner: pwd.struct_passwd | None = None) -> None:

@@ -25,7 +25,15 @@ def main(folder: str, *arguments: str) -> None:
         notify("READY=1")  # systemd takes an exit before this for a failure, and would restart us.
         return
     resume = ["--resume"] if Path(folder, config.FILE_NAME).exists() else []
-    server = ["fedmq", "server", *arguments, f"--out={folder}", *resume]
+    # The broker may be late at boot, and systemd does not restart a server that has given it up.
+    server = [
+        "fedmq",
+        "server",
+        "--set=fleet.await_broker=true",
+        *arguments,
+        f"--out={folder}",
+        *resume,
+    ]
     os.execv(sys.executable, [sys.executable, "-P", "-m", *server])
 
 

@@ -14,7 +14,8 @@ Role = Literal["agent", "server"]
 _HOMES = ("/home", "/root", "/run/user")
 _TEMPORARY = ("/tmp", "/var/tmp")
 
-# No limit on restarts: the cause may be a broker or a disk that is back in an hour.
+# No limit on restarts: the cause may be a broker or a disk that is back in an hour. But status 2
+# is input that no restart will mend, or a twin that each restart would evict again.
 _UNIT = """\
 # Written by `fedmq service`, which replaces it. Put changes in `systemctl edit {name}`.
 [Unit]
@@ -28,6 +29,7 @@ ExecStart={command}
 SyslogIdentifier={name}
 TimeoutStartSec=300
 WatchdogSec=180
+RestartPreventExitStatus=2
 KillMode=mixed
 MemoryMax={memory_max}
 OOMPolicy=continue
@@ -38,10 +40,11 @@ NoNewPrivileges=yes
 [Install]
 WantedBy={target}
 """
+# A restart sooner than 10 s could be taken for a twin.
 _BY_ROLE = {
     "agent": ["Restart=always", "RestartSec=10", "CPUWeight=20", "IOWeight=20"],
-    # Status 0 is a finished run, and status 2 is input that no restart will mend.
-    "server": ["Restart=on-failure", "RestartSec=30", "RestartPreventExitStatus=2"],
+    # Status 0 is a finished run.
+    "server": ["Restart=on-failure", "RestartSec=30"],
 }
 # Left out on purpose: PrivateDevices and ProtectClock hide GPUs, ProcSubset hides the routes,
 # and MemoryDenyWriteExecute breaks torch's generated kernels.

@@ -15,6 +15,7 @@ from fedmq.cli.train import server
 
 if TYPE_CHECKING:
     from device_agent.service.unit import Role, Service
+    from fedmq.security.access import Access
 
 _Command = Callable[..., None]
 
@@ -67,14 +68,9 @@ def install(**given: Any) -> None:
     Without --state-dir, its state is in /var/lib/fedmq-agent, or with --user in
     ~/.local/state/fedmq-agent.
     """
-    from fedmq.protocol.topics import check_device_name, check_prefix
-
-    if given["name"]:
-        check_device_name(given["name"])
-    elif not given["join"]:
+    if not (given["name"] or given["join"]):
         raise click.UsageError("Give --join FILE, or for an open broker --id NAME.")
-    if given["prefix"]:
-        check_prefix(given["prefix"])
+    _access("device", given).device_name(given["name"])
     planned = _plan("agent", given)
     state_dir = _absolute(given.pop("state_dir") or planned.state_dir)
     planned.arguments += ["fedmq", "agent", f"--state-dir={state_dir}"]
@@ -90,6 +86,7 @@ def install_server(**given: Any) -> None:
     from fedmq.errors import InputError
     from fedmq.settings import Settings
 
+    _access("server", given)
     planned = _plan("server", given)
     flags = {name: given.get(name) for name in (*Settings.model_fields, "iid")}
     layer = config.merge(
@@ -123,12 +120,23 @@ def uninstall(of_server: bool, user: bool, root: Path) -> None:
     say(f"Removed {installed.name}. What it kept in {installed.state_dir} is still there.")
 
 
+def _access(role: str, given: dict[str, Any]) -> "Access":
+    """Refuses now what the service would refuse at its start."""
+    from fedmq.errors import InputError
+    from fedmq.security.access import resolve_access
+    from fedmq.security.join import read_join
+    from fedmq.security.roles import Role
+
+    # The service gets this one file, so another role's cannot stand in as it can elsewhere.
+    if (join := given["join"]) and (found := read_join(join).role) != role:
+        raise InputError(f"{join} is for the role {found}; this service needs that of a {role}.")
+    broker = None if "@" in (given["broker"] or "") else given["broker"]  # `_words` refuses it.
+    return resolve_access(Role(role), broker=broker, join=join, prefix=given["prefix"])
+
+
 def _plan(role: "Role", given: dict[str, Any]) -> "Service":
     from device_agent.service.unit import Service
-    from fedmq.transport.address import Address
 
-    if given["broker"]:
-        Address.parse(given["broker"])
     return Service(role, given["user"], given["account"], given["groups"], given["memory_max"])
 
 

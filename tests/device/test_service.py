@@ -18,7 +18,14 @@ from fedmq.cli.service import _carry_out, _installs, _plan, service
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="systemd is Linux's")
 
-SECRET = 'name = "pi-01"\npassword = "hunter2"\n'
+SECRET = """format = 1
+role = "device"
+name = "pi-01"
+broker = "mqtt://localhost"
+prefix = "fedmq/default"
+username = "pi-01"
+password = "hunter2"
+"""
 AGENT = ["install", "--id", "pi-01", "--join", "pi.join"]
 
 
@@ -31,6 +38,7 @@ class Machine:
         for name in ("systemctl", "useradd"):
             self.program(name)
         (folder / "pi.join").write_text(SECRET)
+        (folder / "pi.join").chmod(0o600)
 
     def program(self, name, then=""):
         script = self.folder / "bin" / name
@@ -101,6 +109,7 @@ def test_units_pass_verification_and_printing_changes_nothing(machine, role, sco
     assert sorted(path.name for path in machine.folder.iterdir()) == ["bin", "pi.join"]
     assert verify(machine, unit) == ("", [])
     assert {"Type=notify", "WatchdogSec=180", "OOMPolicy=continue"} <= set(unit.splitlines())
+    assert "RestartPreventExitStatus=2" in unit
     assert ("After=network-online.target" in unit) == ("\nUser=fedmq-" in unit) == (not scope)
 
 
@@ -195,7 +204,13 @@ def test_a_system_service_needs_an_account_that_can_run_python(machine, as_root)
     [
         (["install", "--id", "a/b"], "device name"),
         (["install", "--id", "a", "--join", "absent"], "cannot be read"),
-        (["install", "--id", "a", "--join", "bin/useradd"], "not a join file"),
+        (["install", "--id", "a", "--join", "bin/useradd"], "not valid TOML"),
+        (["install-server", "--join", "pi.join"], "needs that of a server"),
+        (["install", "--id", "pi-02", "--join", "pi.join"], "is for pi-01"),
+        ([*AGENT, "--hours", "evenings"], "--hours takes"),
+        ([*AGENT, "--daily-bytes", "lots"], "--daily-bytes takes"),
+        ([*AGENT, "--link", "eth0=fibre"], "--link takes"),
+        ([*AGENT, "--label", "a,b"], "--label takes"),
         ([*AGENT, "--broker", "mqtt://me:hunter2@localhost"], "belong in a join file"),
         (["install-server", "--set", "broker=me:hunter2@localhost"], "belong in a join file"),
         ([*AGENT, "--memory-max", "lots"], "--memory-max"),
@@ -220,10 +235,11 @@ def test_the_server_starts_then_resumes_then_rests(machine):
         return subprocess.check_output(command, text=True, env=os.environ | {"PYTHONPATH": path})
 
     Path("run").mkdir()
-    assert boot() == "server --rounds=2 --out=run\n"
+    started = "server --set=fleet.await_broker=true --rounds=2 --out=run"
+    assert boot() == f"{started}\n"
     Path("run/config.toml").touch()
     Path("run/summary.json").write_text('{"status": "stopped"}')
-    assert boot() == "server --rounds=2 --out=run --resume\n"
+    assert boot() == f"{started} --resume\n"
     Path("run/summary.json").write_text('{"status": "finished"}')
     assert boot() == "The run in run has finished.\n"
     assert "has finished" in machine.service("install-server", "--out", "run", "--user", status=2)
