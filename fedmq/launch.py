@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from device_agent.notify import notifying
 from device_agent.pool import WorkerPool
 from device_agent.swarm import swarm
 from fedmq import config, resume
@@ -65,6 +66,7 @@ class Launch:
     async def serve(self, observer: Observer) -> "Summary":
         raise_open_file_limit()
         async with AsyncExitStack() as stack:
+            await stack.enter_async_context(notifying(f"Server for the run in {self.out}"))
             pool = await self._start_workers(stack) if self._local else None
             # Imported only now, so that the workers load torch while this process does.
             from fedmq.learning.hardware import limited_threads

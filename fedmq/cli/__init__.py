@@ -9,12 +9,15 @@ from fedmq.cli.agent import agent
 from fedmq.cli.broker import broker
 from fedmq.cli.compare import compare
 from fedmq.cli.data import data
+from fedmq.cli.devices import devices
+from fedmq.cli.doctor import doctor
 from fedmq.cli.record import record
 from fedmq.cli.replay import replay
 from fedmq.cli.service import service
 from fedmq.cli.terminal import VERBOSE, printable, set_up_logging, verbose_option
 from fedmq.cli.top import top
 from fedmq.cli.train import run, server
+from fedmq.cli.update import update
 from fedmq.errors import FedmqError, unknown_name
 
 
@@ -63,5 +66,6 @@ def main() -> None:
     """
 
 
-for command in (run, server, agent, data, replay, compare, top, record, broker, service):
+_FLEET_COMMANDS = (broker, service, devices, doctor, update)
+for command in (run, server, agent, data, replay, compare, top, record, *_FLEET_COMMANDS):
     main.add_command(verbose_option(command))

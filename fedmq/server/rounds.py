@@ -100,10 +100,11 @@ class Rounds:
                 tries_with_all_present += not absent
                 if not absent:
                     _stop_if_hopeless(number, short, tries_with_all_present)
+                awaited = _names(map(self.hub.dispatcher.describe, absent))
                 log.warning(
                     "Round %d has %d of the %d replies that it needs, so it is tried again%s.",
                     *(number, short.replies, short.needed),
-                    f"; it awaits {_names(absent)}" if absent else "",
+                    f"; it awaits {awaited}" if absent else "",
                 )
                 before, avoided = avoided, self._unreachable()
                 others = self.settings.clients - len(avoided) >= short.needed
@@ -130,7 +131,8 @@ class Rounds:
             if not self.hub.endpoint.online.is_set():
                 awaited = f"the broker at {self.hub.endpoint.bus.address}"
             elif deserted:
-                awaited = f"any device; it has lost {_names(dispatcher.devices)}"
+                lost = map(dispatcher.describe, dispatcher.devices)
+                awaited = f"any device; it has lost {_names(lost)}"
             else:
                 busy = (f"{d.name} ({d.activity})" for d in dispatcher.devices.values() if d.job)
                 queued = f", with {dispatcher.queued} jobs queued" if dispatcher.queued else ""

@@ -191,6 +191,7 @@ class Run:
         dispatcher, needed = hub.dispatcher, self.settings.devices
         while len(present := dispatcher.present) < needed:
             self._observer.waiting(len(present), needed)
+            dispatcher.explain_wait()
             dispatcher.arrival.clear()
             await wait_for(dispatcher.arrival, 1)
             await asyncio.sleep(0.05)  # Agents that were waiting all answer at once.

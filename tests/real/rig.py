@@ -201,6 +201,7 @@ class Rig:
     def agent(self, broker, name, *arguments, state=None, **options):
         state_dir = self.folder / "state" / (state or name)
         own = ["--id", name, "--broker", broker.url, "--state-dir", state_dir, "--threads", 1]
+        own += ["--priority", "normal"]  # On a busy machine, a worker at nice 19 barely runs.
         return self.fedmq("agent", *own, *arguments, **options)
 
     def server(self, broker, *arguments, out="run", **options):
