@@ -1,5 +1,6 @@
 import pytest
 
+from fedmq.transport import tenure
 from tests.maintenance.parts import Fleet
 from tests.real.conftest import rig
 from tests.real.rig import Rig
@@ -15,3 +16,9 @@ def fleet(tmp_path_factory):
         yield Fleet(rig, "a", "b")
     finally:
         rig.close()
+
+
+@pytest.fixture(autouse=True)
+def _no_wait_for_a_twin(monkeypatch):
+    """Saves a second for each operator's connection that this process makes."""
+    monkeypatch.setattr(tenure, "_NEWCOMER_SILENCE_SECONDS", 0.01)

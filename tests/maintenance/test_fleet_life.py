@@ -74,8 +74,9 @@ def test_enrol_train_move_revoke_update_and_roll_back(rig):
     command("broker", "init", folder, "--host", BROKER)
     command("broker", "add-device", folder, *DEVICES)
     hub.fedmq("broker", "run", folder).expect("is ready")
+    agent = ["agent", "--priority", "normal"]  # Or other tests' load would starve the workers.
     agents = {
-        name: pi.fedmq("agent", "--join", folder / f"{name}.join", "--state-dir", name)
+        name: pi.fedmq(*agent, "--join", folder / f"{name}.join", "--state-dir", name)
         for name, pi in pis.items()
     }
     settings = [*ECHO, "--clients", 3, "--devices", 3, "--rounds", 100_000, "--out", "run"]
