@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from device_agent.store import Store
+from device_agent.store import Store, worth_saving
 from fedmq.blobs import Blob
 from fedmq.concurrency import now
 from fedmq.executors import Done, Executor, Work, Workers, WorkFailed
@@ -129,7 +129,10 @@ class Assignment:
                 "notes": self._notes,
             }
         )
-        await self._resources.disk.run(self._store.save_answer, task.run, reply, done.blob)
+        if worth_saving(reply):
+            await self._resources.disk.run(self._store.save_answer, task.run, reply, done.blob)
+            saving = {"save": round(now() - self._phase_began, 6)}
+            reply = reply.model_copy(update={"seconds": {**reply.seconds, **saving}})
         self.answer = reply, done.blob
         log.debug("Finished job %s.", task.job)
 
@@ -165,7 +168,8 @@ class Assignment:
             return blob
         if ref.lasting:
             self._store.make_room(ref.size, digests_of(self.task))
-        blob = await self._receiver.fetch(ref, self.task.chunk_bytes, self._store.path_for(ref))
+        path, channel = self._store.path_for(ref), self.task.channels.get(ref.digest)
+        blob = await self._receiver.fetch(ref, self.task.chunk_bytes, path, channel)
         self._store.hold(blob)
         return blob
 

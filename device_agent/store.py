@@ -91,8 +91,6 @@ class Store:
 
     def save_answer(self, run: str, reply: Reply, blob: Blob) -> None:
         """Blocks. The answer can be made again, so a full disk is no reason to lose it now."""
-        if isinstance(blob.source, bytes) and reply.seconds.get("train", 0) < _DEAR_SECONDS:
-            return
         with suppress(OSError):
             if isinstance(blob.source, bytes):
                 write_atomically(self.jobs / blob.digest, [blob.source], durable=False)
@@ -109,6 +107,10 @@ class Store:
         ref = saved.reply.blob
         blob = Blob(ref.digest, ref.size, self.jobs / ref.digest)
         return (saved.run, saved.reply, blob) if blob.intact() else None
+
+
+def worth_saving(reply: Reply) -> bool:
+    return reply.blob.size > MEMORY_BYTES or reply.seconds.get("train", 0) >= _DEAR_SECONDS
 
 
 def _digest(path: Path) -> str:

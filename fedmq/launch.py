@@ -2,10 +2,12 @@
 
 import os
 import time
+from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from device_agent.notify import notifying
 from device_agent.pool import WorkerPool
 from device_agent.swarm import swarm
 from fedmq import config, resume
@@ -19,10 +21,12 @@ from fedmq.security.access import resolve_access
 from fedmq.security.roles import Role
 from fedmq.server.observer import Observer
 from fedmq.settings import Settings
+from fedmq.sources import is_file
 from fedmq.transport.local_broker import answers, local_broker
 from fedmq.transport.mqtt import MqttBus
 
 if TYPE_CHECKING:
+    from fedmq.server.federation import Introduce
     from fedmq.server.run import Run
     from fedmq.server.run_folder import Summary
 
@@ -65,6 +69,7 @@ class Launch:
     async def serve(self, observer: Observer) -> "Summary":
         raise_open_file_limit()
         async with AsyncExitStack() as stack:
+            await stack.enter_async_context(notifying(f"Server for the run in {self.out}"))
             pool = await self._start_workers(stack) if self._local else None
             # Imported only now, so that the workers load torch while this process does.
             from fedmq.learning.hardware import limited_threads
@@ -79,6 +84,8 @@ class Launch:
             run = self._run = Run(self.settings, folder, Executors(*threads), observer)
             if self._saved:
                 resume.check_unchanged(self._saved, run.settings)
+            if self.settings.push and not pool:
+                run.introduce = pusher(run.plan.own_code, self.settings)
             await run.prepare()
             await self._find_broker(stack)
             agents = []
@@ -115,6 +122,21 @@ class Launch:
         port = None if self._local else self.address.port
         broker = local_broker(self.settings.machine.broker_program, port)
         self.address = await stack.enter_async_context(broker)
+
+
+def pusher(code: Sequence[str], settings: Settings) -> "Introduce":
+    """What sends `code` to the devices. Whatever would prevent that is found now."""
+    from fedmq.maintenance.rollout import find_key, push_task
+
+    if not code or not all(map(is_file, code)):
+        raise InputError("--push sends a file: give --task FILE.py or --algorithm FILE.py.")
+    find_key(settings.join)
+
+    async def push(devices: Sequence[str]) -> None:
+        for file in dict.fromkeys(code):
+            await push_task(Path(file), settings.broker, settings.join, settings.prefix, devices)
+
+    return push
 
 
 def _cores() -> int:

@@ -8,6 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_valida
 from fedmq.data_settings import DataSettings
 from fedmq.errors import InputError
 from fedmq.protocol import limits
+from fedmq.protocol.messages import Link
 from fedmq.protocol.topics import DEFAULT_PREFIX, check_prefix
 from fedmq.sources import is_file
 from fedmq.transport.address import Address
@@ -21,6 +22,11 @@ def _not_a_switch(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("must be a number")
     return value
+
+
+def _split_at_commas(value: Any) -> Any:
+    words = value if isinstance(value, list | tuple) else str(value).split(",")
+    return [str(word).strip() for word in words if str(word).strip()]
 
 
 Whole = Annotated[int, BeforeValidator(_not_a_switch)]
@@ -75,6 +81,11 @@ class FleetSettings(Section):
         default=120 * 1024, ge=limits.MIN_CHUNK_BYTES, le=limits.MAX_CHUNK_BYTES
     )
     transfers: Whole = Field(default=64, ge=1)
+    only_names: Annotated[list[str], BeforeValidator(_split_at_commas)] = []
+    only_links: Annotated[list[Link], BeforeValidator(_split_at_commas)] = []
+    only_labels: Annotated[list[str], BeforeValidator(_split_at_commas)] = []
+    use_link: Literal["ethernet", "wifi"] | None = None
+    await_broker: bool = False
     max_samples: Whole = Field(default=10_000_000, ge=1)
 
 
@@ -131,6 +142,7 @@ class Settings(Method):
     prefix: str = DEFAULT_PREFIX
     out: Path | None = None
     resume: bool = False
+    push: bool = False
     fleet: FleetSettings = FleetSettings()
     machine: MachineSettings = MachineSettings()
     report: ReportSettings = ReportSettings()

@@ -84,7 +84,7 @@ def _server(summary: Summary) -> Iterator[str]:
     spent = {phase: summary.path.get(phase, 0.0) for phase in AT_SERVER}
     if sum(spent.values()) >= _BUSY_SERVER * summary.run.seconds:
         why = {
-            "slot": "keeping uploads waiting for a slot; raise fleet.uploads",
+            "slot": "keeping uploads waiting for a slot; raise fleet.transfers",
             "check": "checking and storing replies",
             "aggregate": "aggregating",
         }[max(spent, key=spent.__getitem__)]

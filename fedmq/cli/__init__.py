@@ -9,6 +9,8 @@ from fedmq.cli.agent import agent
 from fedmq.cli.broker import broker
 from fedmq.cli.compare import compare
 from fedmq.cli.data import data
+from fedmq.cli.devices import devices
+from fedmq.cli.doctor import doctor
 from fedmq.cli.new import new
 from fedmq.cli.predict import predict
 from fedmq.cli.record import record
@@ -17,6 +19,7 @@ from fedmq.cli.service import service
 from fedmq.cli.terminal import VERBOSE, printable, set_up_logging, verbose_option
 from fedmq.cli.top import top
 from fedmq.cli.train import run, server
+from fedmq.cli.update import update
 from fedmq.errors import FedmqError, unknown_name
 
 
@@ -65,18 +68,8 @@ def main() -> None:
     """
 
 
-for command in (
-    run,
-    server,
-    agent,
-    data,
-    new,
-    predict,
-    replay,
-    compare,
-    top,
-    record,
-    broker,
-    service,
-):
+_TRAINING = (run, server, agent, data, new, predict)
+_ANALYSIS = (replay, compare, top, record)
+_FLEET = (broker, service, devices, doctor, update)
+for command in (*_TRAINING, *_ANALYSIS, *_FLEET):
     main.add_command(verbose_option(command))

@@ -70,7 +70,8 @@ class Display(Observer):
         if joined := self._launch.settings.join:
             command = ["fedmq", "agent", "--join", "NAME.join"]
         settings = self._launch.settings
-        for code in filter(None, [settings.task, settings.algorithm.reference]):
+        own = [] if settings.push else [settings.task, settings.algorithm.reference]
+        for code in filter(None, own):
             command += ["--task", Path(code).name]
         command += ["--data-dir", "DIR"] if settings.data.private else []
         say(

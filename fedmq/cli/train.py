@@ -16,6 +16,7 @@ _Command = Callable[..., None]
 _SETTINGS = [
     ("--algorithm", "NAME", "fedavg, centralised, echo, or your FILE.py.  [default: fedavg]"),
     ("--task", "FILE_OR_MODULE", "Your own model or data loading; see `fedmq new`."),
+    ("--push", None, "Send the task, signed, to the devices first; needs --join."),
     ("--model", "NAME", "pi-cnn or mlp.  [default: the task's, else what suits the data]"),
     ("--dataset", "NAME", "One from `fedmq data`, or a path or glob.  [default: fashion-mini]"),
     ("--data-dir", "DIR", "Where data sets are.  [default: ~/.cache/fedmq/datasets]"),

@@ -23,10 +23,13 @@ Count = Annotated[int, Field(ge=0, lt=2**63)]
 Seconds = Annotated[float, Field(ge=0)]
 ChunkBytes = Annotated[int, Field(ge=limits.MIN_CHUNK_BYTES, le=limits.MAX_CHUNK_BYTES)]
 ChunkIndex = Annotated[int, Field(ge=0, le=limits.BLOB_BYTES // limits.MIN_CHUNK_BYTES)]
+Channel = Annotated[int, Field(ge=0, lt=limits.CHANNELS)]
 Phase = Literal["download", "data", "queue", "train"]
 Cause = Literal["error", "crash", "hang", "transfer"]
+Link = Literal["ethernet", "wifi", "loopback", "other"]
 
 DETAIL_CHARACTERS = 4000
+MOST_LABELS = 32
 
 
 class Part(BaseModel):
@@ -45,7 +48,7 @@ class BlobRef(Part):
     digest: Digest
     size: Annotated[int, Field(gt=0, le=limits.BLOB_BYTES)]
     shared: bool = False
-    """Fetch it from the broadcast topics."""
+    """Many devices need it, so it is broadcast."""
     lasting: bool = False
     """Later jobs need it too: keep it on disk."""
     data: Annotated[bytes, Field(max_length=limits.INLINE_BYTES)] | None = None
@@ -102,6 +105,8 @@ class ServerStatus(Presence):
     round: Count = 0
     rounds: Count | None = None
     result: Result | None = None
+    link: Link | None = None
+    """What the devices should connect through, if they have it."""
 
 
 class DeviceStatus(Presence):
@@ -110,12 +115,26 @@ class DeviceStatus(Presence):
     """The boot of the server that the device follows."""
     holding: Token | None = None
     """The job that it is working on, or whose answer it has."""
+    unavailable: Line | None = None
+    """Why it takes no job beyond the one that it is holding."""
+    link: Link | None = None
+    """What carries the connection to the broker."""
+    interface: Line | None = None
+    link_problem: Line | None = None
+    """Why it is not on the link that the server asks for."""
+    board: Line | None = None
+    labels: Annotated[list[Line], Field(max_length=MOST_LABELS)] = []
+    python: Line | None = None
+    torch: Line | None = None
+    time: float | None = None
+    """When this was said, by the device's wall clock. No decision reads it."""
 
 
 class Telemetry(Message):
     as_json = True
     type: Literal["telemetry"] = "telemetry"
     clock: float
+    time: float | None = None
     cpu_percent: float | None = None
     memory_available: Count | None = None
     agent_rss: Count | None = None
@@ -128,8 +147,7 @@ class Telemetry(Message):
     under_voltage: bool | None = None
     gpu_percent: float | None = None
     gpu_memory: Count | None = None
-    link: Literal["ethernet", "wifi", "loopback", "other"] | None = None
-    """What carries the connection to the broker."""
+    link: Link | None = None
     interface: Line | None = None
     signal_dbm: float | None = None
 
@@ -172,6 +190,8 @@ class Shard(Part):
 class Order(Exchange):
     previous: Token | None = None
     """How the device's last job ended: "done", "cancelled", or the cause of its failure."""
+    excused: Line | None = None
+    """The device's reason for being unavailable, as the server last heard it."""
 
 
 class Task(Order):
@@ -184,6 +204,8 @@ class Task(Order):
     seed: Count
     inputs: Annotated[dict[Token, BlobRef], Field(max_length=16)]
     shard: Shard | None = None
+    channels: Annotated[dict[Digest, Channel], Field(max_length=16)] = {}
+    """Where each shared blob is broadcast."""
     chunk_bytes: ChunkBytes
     timeout: Annotated[float, Field(ge=1)]
 

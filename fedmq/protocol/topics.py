@@ -12,7 +12,7 @@ DEFAULT_PREFIX = "fedmq/default"
 # A device's name becomes a topic level, a folder and an ACL line.
 _DEVICE_NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}"
 _DEVICE_TOPIC = re.compile(rf"devices/({_DEVICE_NAME})/([a-z]+)")
-_MODEL_TOPIC = re.compile(r"model/([0-9a-f]{64})(/[0-9]{1,7})?")
+_MODEL_TOPIC = re.compile(r"model/([0-9]{1,3})(/[0-9]{1,7})?")
 
 
 class Lane(StrEnum):
@@ -42,7 +42,7 @@ MAINTENANCE = (Lane.COMMANDS, Lane.RESULTS, Lane.DEVICE_PROBE)
 class Route(NamedTuple):
     lane: Lane
     subject: str = ""
-    """The device's name, or the digest of a broadcast."""
+    """The device's name, or the channel of a broadcast."""
 
 
 @dataclass(frozen=True)
@@ -60,11 +60,11 @@ class Topics:
     def device(self, name: str, lane: Lane) -> str:
         return f"{self.prefix}/devices/{name}/{lane}"
 
-    def manifest(self, digest: str) -> str:
-        return f"{self.prefix}/model/{digest}"
+    def manifest(self, channel: int | str) -> str:
+        return f"{self.prefix}/model/{channel}"
 
-    def broadcast(self, digest: str, index: int) -> str:
-        return f"{self.prefix}/model/{digest}/{index}"
+    def broadcast(self, channel: int, index: int) -> str:
+        return f"{self.prefix}/model/{channel}/{index}"
 
     def route(self, topic: str) -> Route | None:
         """What `topic` is for, or None if it is not one of ours."""

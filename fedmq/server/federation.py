@@ -211,12 +211,14 @@ class Federation:
         dispatcher, needed = self._hub.dispatcher, self._settings.devices
         while len(present := dispatcher.present) < needed and patient:
             self._observer.waiting(len(present), needed)
+            dispatcher.explain_wait()
             dispatcher.arrival.clear()
             await wait_for(dispatcher.arrival, 1)
             await asyncio.sleep(0.05)  # Agents that were waiting all answer at once.
         if self._introduce:
             introduce, self._introduce = self._introduce, None
             await introduce(present)
+            return await self._await_devices(patient=patient)  # They pause to install.
         return present
 
     async def _pin(self, rounds: Rounds, devices: list[str]) -> None:

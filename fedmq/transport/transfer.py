@@ -49,8 +49,13 @@ class Receiver:
         self._window = Window()
         self._pull: _Pull | None = None
 
-    async def fetch(self, ref: BlobRef, chunk_bytes: int, path: Path | None) -> Blob:
-        """Fetch into memory, or into `path`, continuing what an earlier try left there."""
+    async def fetch(
+        self, ref: BlobRef, chunk_bytes: int, path: Path | None, channel: int | None = None
+    ) -> Blob:
+        """Fetch into memory, or into `path`, continuing what an earlier try left there.
+
+        `channel` is where the blob is broadcast, if it is.
+        """
         if ref.data is not None:
             self.bytes_received += ref.size
             if (inline := Blob(ref.digest, ref.size, ref.data)).intact():
@@ -58,7 +63,7 @@ class Receiver:
             raise WrongHash
         for _ in range(2):  # The first try may have built on pieces that a power cut damaged.
             with closing(Assembly(ref, chunk_bytes, path)) as assembly:
-                pull = self._pull = _Pull(self, ref, assembly)
+                pull = self._pull = _Pull(self, ref, assembly, channel)
                 try:
                     await pull.run()
                 finally:
@@ -78,8 +83,11 @@ class Receiver:
 
 
 class _Pull:
-    def __init__(self, receiver: Receiver, ref: BlobRef, assembly: Assembly) -> None:
+    def __init__(
+        self, receiver: Receiver, ref: BlobRef, assembly: Assembly, channel: int | None
+    ) -> None:
         self.ref = ref
+        self._channel = channel
         self._receiver = receiver
         self._endpoint = receiver._endpoint
         self._window = receiver._window
@@ -113,7 +121,7 @@ class _Pull:
     def _ask(self, most: int) -> None:
         chunks = self._ledger.ask(most, now())
         retained = self._endpoint.bus.retains and self._losses < _BROADCAST_LOSSES
-        shared = self.ref.shared and bool(chunks) and retained
+        shared = self._channel is not None and bool(chunks) and retained
         if shared:
             # Subscribing brings the chunks that are retained; the request has the server
             # publish those that no device has asked for yet.
@@ -127,7 +135,8 @@ class _Pull:
         self._endpoint.send(self._receiver._topic, want)
 
     def _topics(self, chunks: set[int]) -> list[str]:
-        return [self._endpoint.topics.broadcast(self.ref.digest, index) for index in sorted(chunks)]
+        channel = self._channel or 0
+        return [self._endpoint.topics.broadcast(channel, index) for index in sorted(chunks)]
 
     def stop_listening(self) -> None:
         self._endpoint.bus.unsubscribe(*self._topics(self._listening))

@@ -104,10 +104,10 @@ def test_clients_that_outnumber_devices_queue(stage):
 
 def test_waiting_for_an_upload_slot_is_held_against_the_server(stage):
     fleet = {f"pi-{n}": Board(link=Link(bytes_per_second=10_000)) for n in range(3)}
-    run = stage.perform(fleet, **{"fleet.uploads": 1})
+    run = stage.perform(fleet, **{"fleet.transfers": 1})
     slots = sorted(job.phases()["slot"] for job in run.rounds[0].jobs)
     assert slots == approx([0, 2, 4], abs=0.3)
-    assert "raise fleet.uploads" in " ".join(findings(Summary(run)))
+    assert "raise fleet.transfers" in " ".join(findings(Summary(run)))
 
 
 def test_a_device_that_dies_is_blamed_and_not_the_one_that_stands_in(stage):

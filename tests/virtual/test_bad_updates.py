@@ -117,7 +117,7 @@ GARBAGE = [
 
 
 def test_garbage_on_every_topic_is_refused_quietly(clean, world, caplog):
-    topics = [TOPICS.server, TOPICS.probe, TOPICS.manifest("f" * 64), TOPICS.manifest("x")]
+    topics = [TOPICS.server, TOPICS.probe, TOPICS.manifest(7), TOPICS.manifest("x")]
     names = ("pi-0", "stranger", "\x1b[2J")
     topics += [TOPICS.device(name, lane) for name in names for lane in list(Lane)[4:]]
 
