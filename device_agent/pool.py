@@ -7,6 +7,7 @@ from typing import Self
 from device_agent.worker_process import WorkerProcess
 from fedmq.concurrency import cancel
 from fedmq.executors import Done, Work, WorkFailed
+from fedmq.processes import return_freed_memory
 
 # Loading torch takes a Pi many seconds, so a worker outwaits a long round's straggler.
 _IDLE_SECONDS = 600
@@ -102,6 +103,8 @@ class WorkerPool:
     async def _stop(self, worker: WorkerProcess) -> None:
         await worker.stop()
         self._all.discard(worker)
+        if not self._all:
+            return_freed_memory()
 
     def _chore(self, task: asyncio.Task[None]) -> None:
         self._chores.add(task)

@@ -10,7 +10,8 @@ from contextlib import suppress
 from typing import Any
 
 _PR_SET_PDEATHSIG = 1
-_prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
+_libc = ctypes.CDLL(None)
+_prctl = _libc.prctl if sys.platform == "linux" else None
 
 
 def _die_with_parent() -> None:
@@ -34,6 +35,12 @@ def kill_child(process: asyncio.subprocess.Process) -> None:
     if process.returncode is None:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)
+
+
+def return_freed_memory() -> None:
+    """glibc keeps the room that a run's models took, in case it is wanted again."""
+    if trim := getattr(_libc, "malloc_trim", None):
+        trim(0)
 
 
 def raise_open_file_limit() -> None:

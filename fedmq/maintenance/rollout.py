@@ -235,7 +235,7 @@ async def push_task(
         if report.failed:
             failed.setdefault(str(report), []).append(device)
     if failed:
-        causes = "; ".join(f"{', '.join(names)} ({why})" for why, names in failed.items())
+        causes = "; ".join(f"{', '.join(sorted(names))} ({why})" for why, names in failed.items())
         raise InputError(f"{task.name} could not be pushed to {causes}.")
     if new := [device for device, report in reports.items() if report.outcome == "installed"]:
-        log.info("Pushed %s to %s.", task.name, ", ".join(new))
+        log.info("Pushed %s to %s.", task.name, ", ".join(sorted(new)))

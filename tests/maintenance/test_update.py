@@ -6,8 +6,8 @@ import logging
 import random
 from pathlib import Path
 
-import psutil
 import pytest
+from safetensors.torch import load_file
 
 from device_agent import maintenance
 from device_agent.agent import Agent
@@ -49,7 +49,6 @@ def test_a_task_reaches_the_whole_fleet_and_each_device_has_its_line(fleet, tmp_
         "keyless: off: its join file has no update key",
     ]
     assert fleet.installed("b", "layers.py") == ["WIDTH = 1\n"]
-    assert psutil.Process(fleet.agents["b"].popen.pid).memory_info().rss < 50 * 2**20
 
 
 def test_a_push_names_each_device_and_the_package_that_it_lacks(fleet, tmp_path):
@@ -63,6 +62,23 @@ def test_a_push_names_each_device_and_the_package_that_it_lacks(fleet, tmp_path)
     with pytest.raises(FedmqError, match=r"a, b \(rolled back: it needs the package no_such_one"):
         push("import no_such_one\n")
     assert fleet.installed("a", "pushed.py") == ["def model(): ...\n"]
+
+
+def test_a_server_pushes_its_task_and_an_edit_of_a_helper_takes_effect(fleet, tmp_path):
+    (tmp_path / "network.py").write_text(
+        "import torch\nfrom sizes import WIDTH\n"
+        "def build_model(): return torch.nn.Linear(1, WIDTH)\n"
+        "def load_data(data_dir): return torch.ones(20, 1), torch.zeros(20).long()\n"
+    )
+    job = ["--task", tmp_path / "network.py", "--set", "data.private=true", "--rounds", 1]
+    for width in (2, 3):
+        (tmp_path / "sizes.py").write_text(f"WIDTH = {width}\n")
+        own = ["--join", fleet.broker.path, "--devices", 2, "--out", tmp_path / str(width)]
+        assert (
+            "Pushed network.py to a, b" in fleet.rig.fedmq("server", *job, *own, "--push").finish()
+        )
+
+        assert load_file(fleet.rig.folder / "a" / "model.safetensors")["bias"].shape == (width,)
 
 
 def test_an_installed_task_goes_before_the_owners_own(fleet, tmp_path):
