@@ -180,7 +180,7 @@ class Dispatcher:
         if not self._dispatch_due:
             self._dispatch_due = True
             # It looks at every device, so a large fleet is looked at less often.
-            pause = len(self.devices) // 50 / 1000
+            pause = len(self.devices) // 16 / 1000
             guard = self._services.endpoint.background.guard
             asyncio.get_running_loop().call_later(pause, guard, self._dispatch)
 
