@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fedmq.blobs import Blob
@@ -34,14 +35,19 @@ def to_array(leaf: Any) -> Any:
     if isinstance(leaf, np.generic):
         return leaf.item()
     if isinstance(leaf, np.ndarray):
-        leaf = torch.from_numpy(np.require(leaf, requirements=["C", "W"]))
+        leaf = from_numpy(leaf)
     if not isinstance(leaf, Tensor):
         return leaf
-    tensor = leaf.detach().to_dense().cpu().resolve_conj().contiguous()
+    tensor = leaf.detach().to_dense().cpu().resolve_conj().resolve_neg().contiguous()
     # A tensor of one element or none counts as contiguous at any stride; a view of bytes needs 1.
     flat = tensor.as_strided((tensor.numel(),), (1,))
     dtype = str(tensor.dtype).removeprefix("torch.")
     return codec.Array(dtype, tuple(tensor.shape), flat.view(torch.uint8).numpy().data)
+
+
+def from_numpy(array: NDArray[Any]) -> Tensor:
+    """Shares the array's memory where torch can."""
+    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
 
 
 def _to_tensor(leaf: Any) -> Any:

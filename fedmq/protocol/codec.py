@@ -31,6 +31,7 @@ _FORMAT = 1
 _PREAMBLE = struct.Struct("<3sBI")
 _ARRAY = 1
 _ALIGNMENT = 64
+_DIMENSIONS = 16
 
 
 @dataclass(frozen=True)
@@ -64,12 +65,20 @@ def encode(tree: Any) -> list[Buffer]:
         nonlocal offset
         if not isinstance(leaf, Array):
             return _scalar(leaf)
+        if leaf.dtype not in ITEM_BYTES or len(leaf.shape) > _DIMENSIONS:
+            raise ProtocolError(
+                f"it holds a {leaf.dtype} tensor of {len(leaf.shape)} dimensions, "
+                "which the format has no place for"
+            )
         marker = msgpack.ExtType(_ARRAY, msgpack.packb([leaf.dtype, leaf.shape, offset]))
         body.extend([leaf.data, _padding(len(leaf.data))])
         offset += len(leaf.data) + len(body[-1])
         return marker
 
-    header = msgpack.packb(map_leaves(place, tree))
+    try:
+        header = msgpack.packb(map_leaves(place, tree))
+    except OverflowError:
+        raise ProtocolError("it holds a whole number of more than 64 bits") from None
     if len(header) > limits.PAYLOAD_HEADER_BYTES:
         raise ProtocolError("it holds too much outside tensors")
     head = _PREAMBLE.pack(b"FMQ", _FORMAT, len(header)) + header
@@ -107,8 +116,12 @@ def decode(data: Buffer) -> Any:
 
 def _unpack(data: Buffer) -> Any:
     try:
-        longest = min(len(data), limits.PAYLOAD_LIST_ITEMS)
-        return msgpack.unpackb(data, strict_map_key=False, max_array_len=longest)
+        # Unpacking allocates each list at its claimed length, and nested claims multiply.
+        # Skipping allocates nothing, and fails unless all that is claimed is there.
+        rehearsal = msgpack.Unpacker(max_buffer_size=len(data) + 1)
+        rehearsal.feed(data)
+        rehearsal.skip()
+        return msgpack.unpackb(data, strict_map_key=False, max_array_len=limits.PAYLOAD_LIST_ITEMS)
     except (ValueError, TypeError, msgpack.UnpackException):
         raise ProtocolError("its header is not msgpack within the limits") from None
 
@@ -118,7 +131,7 @@ def _array_fields(marker: Any) -> tuple[str, list[int], int]:
         case code, [str(dtype), list(shape), int(offset)] if (
             code == _ARRAY
             and dtype in ITEM_BYTES
-            and len(shape) <= 16
+            and len(shape) <= _DIMENSIONS
             and all(type(side) is int and side >= 0 for side in shape)
             and math.prod(side or 1 for side in shape) <= limits.BLOB_BYTES
         ):
