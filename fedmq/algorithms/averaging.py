@@ -3,16 +3,19 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fedmq.algorithms.interface import Reply
-from fedmq.learning.payloads import Payload
+from fedmq.learning.payloads import Payload, from_numpy
 from fedmq.protocol.codec import map_leaves
 
 # Small enough that torch keeps to one thread, whose result is then the same on any machine
 # of the kind, and that a widened copy stays in the cache.
 _BLOCK = 32768
+
+_Numeric = Tensor | int | float | np.ndarray | np.number
 
 
 def average(replies: Iterable[Reply]) -> Payload:
@@ -35,6 +38,8 @@ class Mean:
         self._weight = 0.0
 
     def add(self, payload: Payload, weight: float = 1) -> None:
+        if not weight:
+            return  # Zero times an infinite mask would be NaN.
         if self._sums is None:
             self._sums = map_leaves(_start, payload)
         for total, leaf in _pairs(self._sums, payload):
@@ -51,7 +56,7 @@ class Mean:
 
 
 def _start(leaf: Any) -> Any:
-    return _Sum(leaf) if isinstance(leaf, Tensor | int | float) else leaf
+    return _Sum(leaf) if isinstance(leaf, _Numeric) else leaf
 
 
 def _pairs(sums: Any, payload: Any) -> Iterator[tuple["_Sum", Any]]:
@@ -62,9 +67,11 @@ def _pairs(sums: Any, payload: Any) -> Iterator[tuple["_Sum", Any]]:
             yield from _pairs(sums[key], payload[key])
 
 
-def _as_tensor(leaf: Tensor | float) -> Tensor:
+def _as_tensor(leaf: Any) -> Tensor:
     if isinstance(leaf, Tensor):
         return leaf.detach().cpu()
+    if isinstance(leaf, np.ndarray | np.number):
+        return from_numpy(np.asarray(leaf))
     return torch.tensor(leaf, dtype=torch.float64 if isinstance(leaf, float) else None)
 
 
@@ -73,25 +80,31 @@ def _blocks(values: Tensor) -> tuple[Tensor, ...]:
 
 
 class _Sum:
-    def __init__(self, first: Tensor | float) -> None:
+    def __init__(self, first: Any) -> None:
         tensor = _as_tensor(first)
-        self._is_number = not isinstance(first, Tensor)
+        self._is_number = not isinstance(first, Tensor | np.ndarray)
         self._shape, self._dtype = tensor.shape, tensor.dtype
         wide = torch.complex128 if tensor.is_complex() else torch.float64
         self._total = torch.zeros(tensor.numel(), dtype=wide)
-        # Integers are summed as differences from the first, so a large constant stays exact.
-        whole = not (tensor.is_floating_point() or tensor.is_complex())
-        self._origin = tensor.flatten().to(torch.int64, copy=True) if whole else None
+        # Types that double precision has no room to spare for are summed as differences from the
+        # first payload, so that a constant stays exact and a huge one does not overflow.
+        self._origin: Tensor | None = None
+        if not (tensor.is_floating_point() or tensor.is_complex()):
+            self._origin = tensor.flatten().to(torch.int64, copy=True)
+        elif tensor.dtype == wide:
+            self._origin = tensor.flatten().nan_to_num(0, 0, 0)
 
-    def add(self, leaf: Tensor | float, weight: float) -> None:
+    def add(self, leaf: Any, weight: float) -> None:
         tensor = _as_tensor(leaf)
         if tensor.shape != self._shape:
             raise ValueError(
                 f"cannot average shapes {tuple(self._shape)} and {tuple(tensor.shape)}"
             )
-        values = (
-            tensor.flatten() if self._origin is None else tensor.flatten().long() - self._origin
-        )
+        values = tensor.flatten()
+        if self._origin is not None:
+            if self._is_number and tensor.is_floating_point():  # The first may have been a bare 0.
+                self._origin, self._dtype = self._origin.double(), torch.float64
+            values = values.to(self._origin.dtype) - self._origin
         for total, block in zip(_blocks(self._total), _blocks(values), strict=True):
             total.add_(block.to(total.dtype), alpha=weight)
 
@@ -100,6 +113,8 @@ class _Sum:
             mean = torch.empty(len(self._total), dtype=self._dtype)
             for block, total in zip(_blocks(mean), _blocks(self._total), strict=True):
                 block.copy_(total / weight)
-        else:
+        elif self._origin.dtype == torch.int64:
             mean = (self._origin + (self._total / weight).round().long()).to(self._dtype)
+        else:
+            mean = (self._total / weight).add_(self._origin)
         return mean.item() if self._is_number else mean.view(self._shape)
