@@ -83,6 +83,7 @@ def refusal(line):
         ("server --algorithm echo --target-accuracy 0.5", "has no accuracy"),
         ("server --clients 100000", "samples are too few for 100,000 clients"),
         ("run absent.toml", "absent.toml cannot be read"),
+        ("server --out=", "--out is empty"),
         ("run --resume", "no run under runs/ to resume"),
         ("run --resume --out absent", "absent holds no run to resume"),
         ("server --broker http://localhost", "not of the form mqtt://HOST:PORT"),

@@ -3,6 +3,7 @@
 Each test leaves the fleet whole. Sharing it saves starting torch three times for each.
 """
 
+import shutil
 import signal
 from contextlib import suppress
 
@@ -154,3 +155,11 @@ def test_garbage_on_every_topic_is_refused_once_for_each(fleet):
         process.expect(warning)
         # Once a minute, and a test is not given more than three.
         assert process.output.count(warning) <= 4
+
+
+def test_an_agent_outlives_the_removal_of_its_state_folder(fleet):
+    shutil.rmtree(fleet.rig.folder / "state" / "pi-1")
+
+    fleet.goes_on()
+    fleet.serves("pi-1")
+    assert fleet.agents["pi-1"].popen.poll() is None
