@@ -4,9 +4,9 @@ import torch
 from safetensors.torch import load_file
 from torch.nn import functional as F
 
-from fedmq.learning.task import Task, to_samples
+from fedmq.learning.datasets import benchmark
+from fedmq.learning.pi_cnn import PiCnn, greyscale
 from fedmq.server.checkpoints import Checkpoints
-from fedmq.settings import Method
 from tests.learning.dataset_files import write_cifar10_binary
 from tests.virtual.world import World
 
@@ -20,10 +20,10 @@ def test_one_full_batch_step_on_each_client_is_one_step_on_the_pooled_data(tmp_p
 
     world.play(world.train(job | {"training.optimizer": "sgd", "lr": 0.5, "batch_size": 10}))
 
-    task = Task(Method(dataset="cifar10"), torch.device("cpu"))
-    model = task.model(Checkpoints(world.out / "checkpoints").load(0).state["weights"])
-    inputs, targets = task.batches(to_samples(pooled)).take(torch.arange(10))
-    F.cross_entropy(model(inputs), targets).backward()
+    model, cifar = PiCnn(32, 32, 10), benchmark("cifar10")
+    model.load_state_dict(Checkpoints(world.out / "checkpoints").load(0).state["weights"])
+    inputs = greyscale(torch.as_tensor(pooled.pixels), cifar.grey_mean, cifar.grey_std)
+    F.cross_entropy(model(inputs), torch.as_tensor(pooled.labels)).backward()
     federated = load_file(world.out / "model.safetensors")
     for name, before in model.named_parameters():
         assert before.grad.abs().max() > 1e-3
