@@ -85,6 +85,8 @@ class Store:
     def keep_only(self, digests: Collection[str]) -> None:
         """Forget the answer, and every job's blob but these."""
         self._held = {digest: blob for digest, blob in self._held.items() if digest in digests}
+        for folder in (self.jobs, self._cache):  # Someone may have removed them to make room.
+            folder.mkdir(parents=True, exist_ok=True)
         for path in self.jobs.iterdir():
             if _digest(path) not in digests:
                 path.unlink(missing_ok=True)

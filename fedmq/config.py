@@ -52,6 +52,8 @@ def read_file(path: Path) -> Layer:
         raise InputError(f"The settings file {path} is not UTF-8; save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}{_toml_hint(str(error))}.") from None
+    if not raw.strip():
+        raise InputError(f"The settings file {path} is empty.")
     if (version := values.pop("format", FORMAT)) != FORMAT:
         raise InputError(f"{path} has format {version!r}, which needs a newer fedmq.")
     layer = to_layer(values)
@@ -144,6 +146,8 @@ def resolve(layer: Layer) -> Settings:
                 raise InputError(f"Unknown setting {name!r}; did you mean {misplaced[0]!r}?")
             raise unknown_name("setting", name, known)
         if name in _PATHS and isinstance(value, str | Path):
+            if value == "":  # An unset shell variable would mean the current folder.
+                raise InputError(f"{spelling(name)} is empty; give a path.")
             value = Path(value).expanduser()
             value = value.absolute() if name == "training.initial_weights" else value
         section, _, key = name.rpartition(".")

@@ -35,7 +35,11 @@ def resolve_settings(given: config.Layer, *, local: bool) -> tuple[Settings, Set
     """The settings of a run, and if it is resumed, those that it was saved with."""
     if config.resolve({"resume": given.get("resume", False)}).resume:
         saved = resume.saved_layer(config.resolve({"out": given.get("out")}).out)
-        settings, before = config.resolve(config.merge(saved, given)), config.resolve(saved)
+        before = config.resolve(saved)
+        clients = config.resolve({"clients": given.get("clients", before.clients)}).clients
+        if clients < before.clients:  # Or it would be blamed on the saved --per-round.
+            resume.check_unchanged(before, before.model_copy(update={"clients": clients}))
+        settings = config.resolve(config.merge(saved, given))
     else:
         settings, before = config.resolve({"out": _new_folder(), **given}), None
     return local_devices(settings)[0] if local else settings, before

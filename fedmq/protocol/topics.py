@@ -97,4 +97,6 @@ def check_prefix(prefix: str) -> str:
             f"The prefix {prefix!r} cannot be used: give an MQTT topic of up to 200 printable "
             "characters, without '+', '#' or a leading '$'."
         )
+    if trimmed.endswith("/devices"):
+        raise InputError(f"The prefix {prefix!r} cannot be used: '/devices' is fedmq's to add.")
     return trimmed

@@ -204,6 +204,8 @@ def _stop_if_hopeless(number: int, short: BelowQuorum, tries: int) -> None:
     text = str(example).rstrip(".")
     alike = not short.replies and count == len(short.setbacks)
     if alike and example.cause in ("error", "rejected"):
+        if summary.endswith(("holds NaN", "holds an infinity")):
+            text += "; training has diverged, so start a new run with a lower --lr"
         raise FedmqError(f"Every device failed alike in round {number}; {text}.")
     if tries >= _TRIES_WITH_ALL_PRESENT:
         raise FedmqError(

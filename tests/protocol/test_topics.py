@@ -12,7 +12,7 @@ from fedmq.protocol.topics import (
     check_prefix,
 )
 
-DIGEST = "0f" * 32
+CHANNEL = 7
 names = st.from_regex(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}", fullmatch=True)
 levels = st.sampled_from(["a", "é .*(", "devices", "model", "server"])
 prefixes = st.lists(levels, max_size=3).map(lambda outer: "/".join([*outer, "fleet"]))
@@ -22,8 +22,8 @@ prefixes = st.lists(levels, max_size=3).map(lambda outer: "/".join([*outer, "fle
 def test_each_topic_routes_back_to_what_made_it(prefix, name, lane, index):
     topics = Topics(check_prefix(f"{prefix}/"))
     assert topics.route(topics.device(check_device_name(name), lane)) == (lane, name)
-    assert topics.route(topics.broadcast(DIGEST, index)) == (Lane.BROADCAST, DIGEST)
-    assert topics.route(topics.manifest(DIGEST)) == (Lane.MANIFEST, DIGEST)
+    assert topics.route(topics.broadcast(CHANNEL, index)) == (Lane.BROADCAST, "7")
+    assert topics.route(topics.manifest(CHANNEL)) == (Lane.MANIFEST, "7")
     assert topics.route(topics.server) == (Lane.SERVER, "")
     assert topics.route(topics.probe) == (Lane.PROBE, "")
 
@@ -31,7 +31,7 @@ def test_each_topic_routes_back_to_what_made_it(prefix, name, lane, index):
 @given(prefixes, prefixes, st.sampled_from(["pi", "server", "devices"]))
 def test_fleets_never_take_each_others_topics(ours, theirs, name):
     other = Topics(theirs)
-    for topic in (other.server, other.device(name, Lane.STATUS), other.broadcast(DIGEST, 0)):
+    for topic in (other.server, other.device(name, Lane.STATUS), other.broadcast(CHANNEL, 0)):
         assert (Topics(ours).route(topic) is not None) == (ours == theirs)
 
 
@@ -50,9 +50,9 @@ def test_a_name_from_a_topic_is_one_that_a_device_may_have(text):
         "devices/pi/status/more",
         "devices/pi/status\n",
         "devices/pi/manifest",
-        f"model/{DIGEST.upper()}",
-        f"model/{DIGEST}/-1",
-        f"model/{DIGEST}/12345678",
+        "model/1000",
+        f"model/{CHANNEL}/-1",
+        f"model/{CHANNEL}/12345678",
     ],
 )
 def test_a_near_miss_has_no_route(rest):

@@ -139,7 +139,7 @@ def test_a_second_agent_with_one_id_gives_way(fleet):
 
 def test_garbage_on_every_topic_is_refused_once_for_each(fleet):
     topics = [TOPICS.device("pi-1", lane) for lane in (*FROM_DEVICE, *TO_DEVICE)]
-    topics += [TOPICS.server, TOPICS.probe, TOPICS.manifest("0" * 64), TOPICS.manifest("x")]
+    topics += [TOPICS.server, TOPICS.probe, TOPICS.manifest(0), TOPICS.manifest("x")]
     garbage = [b"\xff", b"[" * 60_000, b"\x91" * 60_000, b'{"v": 2}', b"\x81\xa1v\x02"]
     sender = fleet.rig.watcher(fleet.broker, "nothing")
 
