@@ -5,7 +5,7 @@ import errno
 import os
 import signal
 import time
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -15,7 +15,9 @@ class Interrupted(Exception):
     pass
 
 
-def run_until_signal(work: Coroutine[Any, Any, T]) -> T:
+def run_until_signal(
+    work: Coroutine[Any, Any, T], run: Callable[[Coroutine[Any, Any, T]], T] = asyncio.run
+) -> T:
     """The first signal cancels `work` and raises `Interrupted`; a later one exits at once."""
 
     async def main() -> T:
@@ -44,7 +46,7 @@ def run_until_signal(work: Coroutine[Any, Any, T]) -> T:
             for number, handler in before.items():
                 signal.signal(number, handler)
 
-    return asyncio.run(main())
+    return run(main())
 
 
 def _ignore_closed_sockets(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:

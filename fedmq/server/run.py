@@ -58,6 +58,8 @@ def settle(settings: Settings) -> tuple[Settings, Algorithm]:
 class Run:
     """Call `prepare`, which finds bad input before anything is written, and then `serve`."""
 
+    evaluates = True
+
     def __init__(
         self, settings: Settings, folder: RunFolder, executors: Executors, observer: Observer
     ) -> None:
@@ -146,7 +148,7 @@ class Run:
         folder.write_rounds(records)
         folder.checkpoints.keep(first=0, last=progress.round)
         test_set = None
-        if corpus:
+        if corpus and self.evaluates:
             test_set = TestSet(self._task, self._task.batches(corpus.test), self._algorithm, folder)
         self._evaluator = Evaluator(
             folder,

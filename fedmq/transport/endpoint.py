@@ -155,6 +155,13 @@ class Endpoint(Generic[S]):
         elif payload == self._goodbye:
             self._echoed.set()
 
+    def take(self, topic: str, size: int, message: Message) -> None:
+        """Receive a message that was never encoded."""
+        if self._party and (route := self.topics.route(topic)):
+            if self.tap:
+                self.tap.record(False, topic, size, message)
+            self._party.received(route, message)
+
     def _receive(self, party: Party, topic: str, payload: bytes) -> None:
         try:
             if (route := self.topics.route(topic)) is None:

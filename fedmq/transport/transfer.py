@@ -35,6 +35,14 @@ def answer(want: Want, blob: Blob, chunk_bytes: int) -> Iterator[Chunk]:
             yield Chunk(digest=blob.digest, serial=want.serial, index=index, data=data)
 
 
+class Courier:
+    """A bus on which a payload is a size alone, so that a simulation can skip its bytes."""
+
+    async def carry(self, endpoint: Endpoint[Any], topic: str, ref: BlobRef) -> Blob:
+        """Stand in for the transfer that `endpoint` would ask for on `topic`."""
+        raise NotImplementedError
+
+
 class Receiver:
     """Fetches blobs from one peer, one at a time."""
 
@@ -56,6 +64,8 @@ class Receiver:
             if (inline := Blob(ref.digest, ref.size, ref.data)).intact():
                 return inline
             raise WrongHash
+        if isinstance(bus := self._endpoint.bus, Courier):
+            return await bus.carry(self._endpoint, self._topic, ref)
         for _ in range(2):  # The first try may have built on pieces that a power cut damaged.
             with closing(Assembly(ref, chunk_bytes, path)) as assembly:
                 pull = self._pull = _Pull(self, ref, assembly)
@@ -71,6 +81,9 @@ class Receiver:
 
     def deliver(self, chunk: Chunk) -> bool:
         """Take a chunk from the peer. Returns whether it was one that was missing."""
+        if isinstance(self._endpoint.bus, Courier):
+            self.bytes_received += len(chunk.data)
+            return True
         if self._pull is None or chunk.digest != self._pull.ref.digest:
             return False
         self.bytes_received += len(chunk.data)
