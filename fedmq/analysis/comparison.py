@@ -46,6 +46,7 @@ class Repeat:
     points: list[Point]
     figures: dict[str, float]
     damaged_lines: int
+    simulated: bool
     label: str = ""
     settings: dict[str, Any] = field(default_factory=dict)
 
@@ -75,6 +76,7 @@ class Comparison:
     def as_json(self) -> dict[str, Any]:
         groups = {
             label: {
+                "simulated": repeats[0].simulated,
                 "runs": [{"path": str(repeat.path), "id": repeat.run} for repeat in repeats],
                 **{name: value._asdict() for name, value in _ranges(repeats).items()},
             }
@@ -127,7 +129,7 @@ def _repeat(path: Path, run: Run, label: str, target: float | None) -> Repeat:
             figures["accuracy"] = point.accuracy
             if target is not None and point.accuracy >= target:
                 figures.setdefault("seconds_to_target", point.elapsed_s)
-    repeat = Repeat(path, run.id, points, figures, run.damaged_lines, label)
+    repeat = Repeat(path, run.id, points, figures, run.damaged_lines, run.simulated, label)
     if path.is_dir() and (settings := _settings(path / "config.toml")):
         links = sorted({device.link for device in run.devices.values()})
         repeat.settings = {**settings, "links": "+".join(links)}
@@ -163,6 +165,7 @@ def _label(repeats: list[Repeat]) -> None:
     for repeat in repeats:
         several = sum(other.path == repeat.path for other in repeats) > 1
         repeat.label = repeat.label or f"{repeat.path}{f' {repeat.run}' * several}"
+        repeat.label += " (simulated)" * repeat.simulated  # Nor is it averaged with real ones.
 
 
 def _ranges(repeats: list[Repeat]) -> dict[str, Range]:

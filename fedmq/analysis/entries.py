@@ -5,7 +5,7 @@ Here a field that is unknown or of another type is left out, so the rest still c
 """
 
 import json
-from typing import Annotated, Any
+from typing import Annotated, Any, NotRequired
 
 import msgpack
 from pydantic import Field, OnErrorOmit, TypeAdapter
@@ -82,6 +82,7 @@ class Entry(TypedDict):
     """A line of the log."""
 
     format: int
+    simulated: NotRequired[bool]
     time: Number
     clock: Number
     direction: str

@@ -28,6 +28,7 @@ def as_json(summary: Summary) -> Iterator[str]:
         "links": {link: _group(group) for link, group in summary.links.items()},
         "findings": findings(summary),
         "run": {"id": run.id, "prefix": run.prefix, "began": run.began, "restarts": run.restarts},
+        "simulated": run.simulated,
         "damaged_lines": run.damaged_lines,
         "format": FORMAT,
     }
@@ -41,9 +42,10 @@ def as_json(summary: Summary) -> Iterator[str]:
 def as_csv(run: Run) -> Iterator[str]:
     """A row for each job."""
     phases = dict.fromkeys(chain(PHASES, *(job.seconds for job in run.jobs)))
-    yield _csv_row([*_JOB_FIELDS, *(f"{phase}_s" for phase in phases)])
+    mark = {"simulated": True} if run.simulated else {}
+    yield _csv_row([*_JOB_FIELDS, *mark, *(f"{phase}_s" for phase in phases)])
     for job in run.jobs:
-        row = _job(job)
+        row = _job(job) | mark
         seconds = row.pop("phases")
         yield _csv_row([*row.values(), *(seconds.get(phase, 0.0) for phase in phases)])
 
@@ -127,6 +129,7 @@ def _inert(text: str) -> str:
 
 def _events(run: Run) -> Iterator[dict[str, Any]]:
     def track(name: str, pid: int) -> dict[str, Any]:
+        name += " (simulated)" * run.simulated
         return {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": name}}
 
     def piece(name: str, start: float, end: float, pid: int, **args: object) -> dict[str, Any]:

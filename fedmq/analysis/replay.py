@@ -40,6 +40,7 @@ class Follower:
                 if prefix not in self.current or fields.get("state") in LIVE:
                     self._switch(prefix, fields["run"], entry["time"])
             if tracker := self.current.get(prefix):
+                tracker.simulated |= entry.get("simulated", False)
                 tracker.feed(route, entry, fields)
         except (KeyError, ValueError):
             self.damaged += 1

@@ -53,7 +53,8 @@ def heading(run: Run) -> str:
     parts = [count(len(run.rounds), "round"), count(len(run.jobs), "job")]
     parts += [count(len(run.devices), "device")]
     parts += [f"resumed {count(run.restarts, 'time')}"] if run.restarts else []
-    return f"Run {run.id} of {began:%Y-%m-%d %H:%M} UTC: {', '.join(parts)}"
+    title = "Simulated run" if run.simulated else "Run"
+    return f"{title} {run.id} of {began:%Y-%m-%d %H:%M} UTC: {', '.join(parts)}"
 
 
 def tables(summary: Summary, most: int | None = None) -> list[Table]:

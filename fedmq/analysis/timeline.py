@@ -151,6 +151,7 @@ class Run:
     restarts: int = 0
     damaged_lines: int = 0
     """In the whole log."""
+    simulated: bool = False
 
     @property
     def seconds(self) -> float:

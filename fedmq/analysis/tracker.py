@@ -44,6 +44,7 @@ class Conversation:
 class Tracker:
     def __init__(self, run: str, prefix: str, began: float) -> None:
         self.run, self.prefix, self.began = run, prefix, began
+        self.simulated = False
         self.clock = RunClock()
         self.calendar = Calendar()
         self.status: Fields = {}
@@ -111,7 +112,9 @@ class Tracker:
         explain(rounds, jobs)
         names = sorted({job.device for job in jobs}, key=natural_order)
         devices = {name: self.conversations[name].device for name in names}
-        return Run(self.run, self.prefix, self.began, rounds, jobs, devices, self.calendar.restarts)
+        run = Run(self.run, self.prefix, self.began, rounds, jobs, devices, self.calendar.restarts)
+        run.simulated = self.simulated
+        return run
 
     def _server_status(self, entry: Entry, status: Fields) -> None:
         boot, state = status["boot"], status["state"]

@@ -43,7 +43,7 @@ def frame(tracker: Tracker, now: float, height: int | None = None) -> Group:
 
 def _headline(tracker: Tracker, now: float) -> str:
     status, calendar = tracker.status, tracker.calendar
-    parts = [f"Run {tracker.run}"]
+    parts = [f"{'Simulated run' if tracker.simulated else 'Run'} {tracker.run}"]
     if number := status.get("round", calendar.current):
         parts.append(f"round {number}" + shown(status.get("rounds"), "/{}").strip(ABSENT))
     state = status.get("state", "running")

@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -14,11 +15,19 @@ from fedmq.protocol.messages import Message
 
 FORMAT = 1
 _FLUSH_SECONDS = 0.5
+# Where a message holds bytes, the log holds their count.
+_to_json = json.JSONEncoder(default=len, separators=(",", ":")).encode
+
+SIMULATED_FROM: ContextVar[float | None] = ContextVar("simulated_from", default=None)
+"""In a simulation, the Unix time at which its virtual clock read zero."""
 
 
 class MessageLog:
     def __init__(self, path: Path, wall_clock: Callable[[], float] = time.time) -> None:
-        self._wall_clock = wall_clock
+        origin = SIMULATED_FROM.get()
+        self._wall_clock = wall_clock if origin is None else lambda: origin + now()
+        # On every line, so that no part of a log can pass for a measurement.
+        self._mark = {} if origin is None else {"simulated": True}
         self._lines: list[str] = []
         self._path = path
 
@@ -31,6 +40,7 @@ class MessageLog:
     ) -> None:
         line = {
             "format": FORMAT,
+            **self._mark,
             "time": round(self._wall_clock(), 6),
             "clock": round(now(), 6),
             "direction": "sent" if sent else "received",
@@ -38,14 +48,15 @@ class MessageLog:
             "size": size,
             "fields": fields,
         }
-        # Where a message holds bytes, the log holds their count.
-        self._lines.append(json.dumps(line, default=len, separators=(",", ":")))
+        self._lines.append(_to_json(line))
 
     async def keep_writing(self) -> NoReturn:
         self._end_torn_line()
+        self.flush()
         while True:
-            self.flush()
             await asyncio.sleep(_FLUSH_SECONDS)
+            if self._lines:
+                self.flush()
 
     def flush(self) -> None:
         lines, self._lines = self._lines, []
