@@ -8,18 +8,37 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import NoReturn
+from typing import NoReturn, Protocol
 
 from fedmq.concurrency import now
 from fedmq.transport.bus import Bus, ConnectionLost, Listener
 
 
+class Pipe(Protocol):
+    """One direction of a connection."""
+
+    def send(self, size: int, arrive: Callable[[], None], delays: Sequence[float] = (0,)) -> None:
+        """Call `arrive` after the messages sent before, unless the connection has closed."""
+
+
+class Way(Protocol):
+    """One client's way to the broker."""
+
+    @property
+    def latency(self) -> float: ...
+
+    def pipe(self, closed: asyncio.Event, *, upward: bool) -> Pipe: ...
+
+
 @dataclass(frozen=True)
 class Link:
-    """One client's way to the broker, the same in both directions."""
+    """A way that is shared with no one, and the same in both directions."""
 
     bytes_per_second: float = math.inf
     latency: float = 0.001
+
+    def pipe(self, closed: asyncio.Event, *, upward: bool) -> Pipe:
+        return _Pipe(self, closed)
 
 
 @dataclass(frozen=True)
@@ -103,8 +122,7 @@ class MemoryBroker:
 
 
 class _Pipe:
-    """One direction of a connection. Timers that fall due together run in no set order, so a
-    queue keeps the order."""
+    """Timers that fall due together run in no set order, so a queue keeps the order."""
 
     def __init__(self, link: Link, closed: asyncio.Event) -> None:
         self._link = link
@@ -133,8 +151,8 @@ class _Connection:
         self.will = listener.will()
         self.filters: dict[str, None] = {}
         self.closed = asyncio.Event()
-        self.up = _Pipe(bus.link, self.closed)
-        self._down = _Pipe(bus.link, self.closed)
+        self.up = bus.link.pipe(self.closed, upward=True)
+        self._down = bus.link.pipe(self.closed, upward=False)
         self._bus = bus
         self._listener = listener
 
@@ -145,11 +163,13 @@ class _Connection:
 
 
 class MemoryBus(Bus):
-    def __init__(self, broker: MemoryBroker, name: str, link: Link | None = None) -> None:
+    def __init__(self, broker: MemoryBroker, name: str, link: Way | None = None) -> None:
         super().__init__("memory://", random.Random(name))
         self.broker = broker
         self.name = name
         self.link = link or Link()
+        self.outages = 0
+        """While any lasts, the broker cannot be reached."""
         self._connection: _Connection | None = None
 
     def sever(self) -> None:
@@ -173,7 +193,7 @@ class MemoryBus(Bus):
 
     async def _stay_connected(self, listener: Listener) -> NoReturn:
         await asyncio.sleep(2 * self.link.latency)
-        if not self.broker.up:
+        if self.outages or not self.broker.up:
             raise ConnectionLost("Connection refused")
         connection = self._connection = _Connection(self, listener)
         self.broker._connections.append(connection)

@@ -1,0 +1,79 @@
+"""`fedmq simulate`."""
+
+import gc
+import logging
+from pathlib import Path
+from typing import Any
+
+import click
+
+from fedmq.cli.terminal import VERBOSE, say
+from fedmq.cli.train import _takes_settings
+from fedmq.errors import InputError
+
+
+@click.command()
+@click.option(
+    "--profile",
+    "source",
+    required=True,
+    metavar="NAME|FILE|RUN_FOLDER",
+    help="pi3b-ethernet, pi3b-wifi, pi3b-mixed, survey-testbed, a TOML file, or a run to fit.",
+)
+@click.option("--link", metavar="NAME", help="Put every device on this link, such as ethernet.")
+@click.option("--timing-only", is_flag=True, help="Skip training and evaluation.")
+@_takes_settings
+def simulate(
+    source: str,
+    link: str | None,
+    timing_only: bool,
+    file: Path | None,
+    assignments: list[str],
+    **flags: Any,
+) -> None:
+    """Predict a run on modelled devices and links.
+
+    --devices defaults to the profile's. With a run's folder as the profile, that run's settings
+    are the defaults.
+    """
+    from fedmq import config
+    from fedmq.cli.display import Display
+    from fedmq.cli.signals import Interrupted, run_until_signal
+    from fedmq.launch import Launch
+    from fedmq.simulation.choice import choose_profile
+    from fedmq.simulation.clock import run_virtually
+    from fedmq.simulation.launch import Simulation
+
+    if not click.get_current_context().meta.get(VERBOSE):
+        logging.getLogger("device_agent").setLevel(logging.ERROR)  # The server says it all.
+        logging.getLogger("fedmq.transport").setLevel(logging.ERROR)
+        logging.getLogger("fedmq.server.rounds").setLevel(logging.WARNING)  # Nobody is waiting.
+    profile, defaults = choose_profile(source, timing_only=timing_only)
+    layer = config.merge(
+        defaults,
+        config.read_file(file) if file else {},
+        config.read_assignments(assignments),
+        config.to_layer({name: value for name, value in flags.items() if value is not None}),
+        {"broker": None, "join": None},  # A real run's settings may name them.
+    )
+    if layer.get("resume"):
+        raise InputError("A simulation cannot be resumed; run it again, and it repeats itself.")
+    launch = Launch(layer, local=True)
+    profile = profile.all_on(link) if link else profile
+    simulation = Simulation(launch.settings, profile, launch.out, timing_only=timing_only)
+    # Or collections would walk torch and every device again and again, and take half the time.
+    gc.freeze()
+    gc.set_threshold(50_000)
+    say(f"Every time below is simulated, on the profile {source}.")
+    try:
+        with Display(launch, local=True) as display:
+            summary = run_until_signal(simulation.serve(display), run_virtually)
+    except Interrupted:
+        say("Stopped.", err=True)
+        raise click.exceptions.Exit(1) from None
+    accuracy = "" if summary.accuracy is None else f" at {summary.accuracy:.1%} accuracy"
+    rounds = f"{summary.rounds} round{'s' * (summary.rounds != 1)}"
+    say(
+        f"Finished {rounds} in {summary.elapsed_s:,.1f} simulated s{accuracy}. "
+        f"The run is in {launch.out}"
+    )

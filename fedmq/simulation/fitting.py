@@ -1,0 +1,189 @@
+"""A profile from a recorded run."""
+
+import logging
+import math
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from statistics import fmean, median, pstdev
+from typing import Any, get_args
+
+from fedmq.analysis.text import some
+from fedmq.analysis.timeline import TRAIN, Job, Run
+from fedmq.errors import InputError
+from fedmq.protocol.limits import INLINE_BYTES
+from fedmq.simulation.links import BYTES_PER_MBIT
+from fedmq.simulation.machines import MB
+from fedmq.simulation.profile import DeviceProfile, LinkKind, LinkProfile, Profile, ServerProfile
+
+log = logging.getLogger(__name__)
+
+_BY_SIZE = ("decode", "encode", "save")
+_BY_JOB = ("data", "start")
+_WORKING = ("start", "decode", "train", "encode")
+# Between two rounds the server saves a checkpoint, writes its offers and looks for old answers.
+_CHORES_IN_A_ROUND = 3
+# A device that gets less than this of a fair share is held back by a limit of its own.
+_HELD_BACK = 0.7
+# Separate links predict faster rounds for more devices, so they must fit clearly better.
+_CLEARLY_BETTER = 0.6
+# Row numbers take 4 bytes for each sample; any more than this is the samples themselves.
+_ROW_BYTES = 16
+
+
+@dataclass
+class _Transfer:
+    device: str
+    upward: bool
+    start: float
+    seconds: float
+    size: int
+    share: float = 0.0
+    """Its part of those seconds, when each is divided among the transfers then under way."""
+
+
+def fit_profile(run: Run, epochs: int) -> Profile:
+    """`epochs` is the run's setting, which the log does not hold."""
+    jobs: dict[str, list[Job]] = {name: [] for name in run.devices}
+    for job in run.jobs:
+        if job.done and not job.partial:
+            jobs[job.device].append(job)
+    jobs = {name: own for name, own in jobs.items() if _training(own)}
+    if not jobs:
+        raise InputError("No device finished a job in that run, so no profile can be fitted.")
+    if unseen := [name for name in run.devices if name not in jobs]:
+        log.warning("The profile leaves out %s, which finished no job.", some(unseen))
+    kinds = {name: _kind(run.devices[name].link) for name in jobs}
+    links, limits = {}, {}
+    for kind in dict.fromkeys(kinds.values()):
+        on_link = [job for name in jobs if kinds[name] == kind for job in jobs[name]]
+        links[kind], own_limits = _link(run, kind, on_link)
+        limits.update(own_limits)
+    devices = [_device(own, kinds[name], limits.get(name), epochs) for name, own in jobs.items()]
+    trainings = [job for own in jobs.values() for job in _training(own)]
+    return Profile(workers=_workers(trainings), server=_server(run), links=links, devices=devices)
+
+
+def _kind(link: str) -> str:
+    return link if link in get_args(LinkKind) else "other"
+
+
+def _training(jobs: Iterable[Job]) -> list[Job]:
+    return [job for job in jobs if job.kind == TRAIN]
+
+
+def _spent(job: Job, *phases: str) -> float:
+    return sum(job.seconds.get(phase, 0.0) for phase in phases)
+
+
+def _rounded(**values: Any) -> dict[str, Any]:
+    return {k: float(f"{v:.4g}") if isinstance(v, float) else v for k, v in values.items()}
+
+
+def _device(jobs: list[Job], link: str, mbit: float | None, epochs: int) -> DeviceProfile:
+    first, trainings = jobs[0], _training(jobs)
+    usual = trainings[1:] or trainings
+    paces = [_spent(job, "train") / (job.samples * epochs) for job in usual if job.steps]
+    pace = fmean(paces) if paces else 0.0
+    by_size = _BY_SIZE if pace else (*_BY_SIZE, "train")
+    per_mb = median(_spent(j, *by_size) * MB / max(j.bytes_down + j.bytes_up, 1) for j in usual)
+    per_job = median(_spent(job, *_BY_JOB) for job in usual)
+    expected = per_job + pace * first.samples * epochs * (first.kind == TRAIN)
+    surplus = max(job.bytes_down - job.bytes_up for job in jobs)
+    fields = _rounded(
+        mbit=mbit,
+        samples_per_second=1 / pace if pace else None,
+        variation=min(pstdev(paces) / pace, 2.0) if pace else 0.0,
+        seconds_per_job=per_job,
+        seconds_per_mb=per_mb,
+        first_job_seconds=max(_spent(first, *_BY_JOB, "train") - expected, 0.0),
+        has_data=surplus < _ROW_BYTES * max(job.samples for job in trainings) + INLINE_BYTES,
+    )
+    return DeviceProfile(name=first.device, link=link, **fields)
+
+
+def _workers(jobs: Sequence[Job]) -> int | None:
+    """How many worked at once, if jobs had to queue for that, as those of `fedmq run` do."""
+    if sum(_spent(job, "queue") for job in jobs) <= 0.05 * sum(_spent(j, *_WORKING) for j in jobs):
+        return None
+    spans = [span for job in jobs for span in job.spans() if span.phase == "train"]
+    starts, ends = sorted(s.start for s in spans), sorted(s.start + s.seconds for s in spans)
+    middles = (span.start + span.seconds / 2 for span in spans)
+    return (
+        max((bisect_right(starts, t) - bisect_right(ends, t) for t in middles), default=0) or None
+    )
+
+
+def _server(run: Run) -> ServerProfile:
+    checks, aggregates = [], []
+    for one in run.rounds:
+        if one.complete and (jobs := [job for job in one.jobs if job.done and job.bytes_up]):
+            # All but the quickest check may have queued behind another.
+            checks.append(min(_spent(job, "check") * MB / job.bytes_up for job in jobs))
+            seconds = sum(span.seconds for span in one.path if span.phase == "aggregate")
+            aggregates.append(seconds * MB / sum(job.bytes_up for job in jobs))
+    gaps = [max(later.start - earlier.end, 0.0) for earlier, later in pairwise(run.rounds)]
+    fields = _rounded(
+        check_seconds_per_mb=median(checks or [0.0]),
+        aggregate_seconds_per_mb=median(aggregates or [0.0]),
+        chore_seconds=median(gaps or [0.0]) / _CHORES_IN_A_ROUND,
+    )
+    return ServerProfile(**fields)
+
+
+def _link(run: Run, kind: str, jobs: list[Job]) -> tuple[LinkProfile, dict[str, float]]:
+    """The link, and the rates in Mbit/s of the devices that have a limit of their own."""
+    offsets = [run.devices[name].offset for name in {job.device for job in jobs}]
+    # A clock's error bound is half of the quickest round trip.
+    latency = median([offset.error for offset in offsets if offset] or [0.0])
+    jitter = max(median(_spent(job, "dispatch") for job in jobs) - latency, 0.0)
+    transfers = list(_transfers(jobs, latency + jitter))
+    for upward in (None,) if kind == "wifi" else (False, True):
+        _share_out([one for one in transfers if upward in (None, one.upward)])
+    shared, limits = _bandwidth(transfers) if transfers else (None, {})
+    fields = _rounded(
+        mbit=shared and shared / BYTES_PER_MBIT, latency_ms=1000 * latency, jitter_ms=1000 * jitter
+    )
+    link = LinkProfile.model_validate({"kind": kind, **fields})
+    return link, {name: rate / BYTES_PER_MBIT for name, rate in limits.items()}
+
+
+def _transfers(jobs: Iterable[Job], delay: float) -> Iterator[_Transfer]:
+    for job in jobs:
+        for span in job.spans():
+            upward = span.phase == "upload"
+            size = job.bytes_up if upward else job.bytes_down
+            if (upward or span.phase == "download") and size > 2 * INLINE_BYTES:
+                # Chunks are asked for; an upload also holds the reply that announces it.
+                talk = min((2 + upward) * delay, span.seconds / 2)
+                yield _Transfer(job.device, upward, span.start + talk, span.seconds - talk, size)
+
+
+def _share_out(transfers: Sequence[_Transfer]) -> None:
+    events = [(one.start, 1, one) for one in transfers]
+    events += [(one.start + one.seconds, -1, one) for one in transfers]
+    under_way, share, last = 0, 0.0, 0.0
+    for time, step, transfer in sorted(events, key=lambda event: (event[0], -event[1])):
+        share += (time - last) / max(under_way, 1)
+        transfer.share -= step * share
+        under_way, last = under_way + step, time
+
+
+def _bandwidth(transfers: Sequence[_Transfer]) -> tuple[float | None, dict[str, float]]:
+    """One shared rate, or a rate for each device: whichever explains the transfers better."""
+    by_device: dict[str, list[_Transfer]] = defaultdict(list)
+    for one in transfers:
+        by_device[one.device].append(one)
+    own = {name: median(t.size / t.seconds for t in its) for name, its in by_device.items()}
+    whole = {name: median(t.size / t.share for t in its) for name, its in by_device.items()}
+    usual = median(whole.values())
+    slow = {name: own[name] for name in own if whole[name] < _HELD_BACK * usual}
+    sharing = [one for one in transfers if one.device not in slow]
+    shared = sum(one.size for one in sharing) / sum(one.share for one in sharing)
+    if_shared = fmean(abs(math.log(one.size / one.share / shared)) for one in sharing)
+    if_separate = fmean(abs(math.log(one.size / one.seconds / own[one.device])) for one in sharing)
+    # Where sharing explains them to a few percent, there is nothing left to explain.
+    separate = if_shared > 0.03 and if_separate < _CLEARLY_BETTER * if_shared
+    return (None, own) if separate else (shared, slow)

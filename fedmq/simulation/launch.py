@@ -1,0 +1,166 @@
+"""Wires the server and its agents to modelled devices and links."""
+
+import asyncio
+import shutil
+import tempfile
+import time
+from collections.abc import Awaitable, Mapping
+from contextlib import ExitStack, nullcontext
+from pathlib import Path
+from typing import NoReturn
+
+from device_agent.agent import Agent
+from device_agent.assignment import Resources
+from device_agent.store import Store
+from fedmq.concurrency import cancel, now, race
+from fedmq.errors import InputError
+from fedmq.files import write_atomically
+from fedmq.learning.hardware import keep_freed_memory, limited_threads
+from fedmq.learning.payloads import Weights
+from fedmq.protocol.messages import Telemetry
+from fedmq.protocol.topics import Topics
+from fedmq.server.observer import Observer
+from fedmq.server.run import Executors, Run, settle
+from fedmq.server.run_folder import RunFolder, Summary
+from fedmq.settings import Settings
+from fedmq.simulation import timing_only as light
+from fedmq.simulation.executors import InlineExecutor
+from fedmq.simulation.links import Network, Route
+from fedmq.simulation.machines import Machine, Performer, ServerQueue
+from fedmq.simulation.network import MemoryBroker, MemoryBus
+from fedmq.simulation.profile import FILE_NAME, DeviceProfile, Profile
+from fedmq.simulation.training import Trainer
+from fedmq.transport.message_log import SIMULATED_FROM
+
+_NEVER_SECONDS = 1e9
+
+
+class Simulation:
+    """One `fedmq simulate`. Await `serve` on the virtual clock."""
+
+    def __init__(
+        self, settings: Settings, profile: Profile, out: Path, *, timing_only: bool = False
+    ) -> None:
+        self._fleet = profile.fleet(settings.devices)
+        _check(settings, self._fleet, timing_only)
+        self._settings = settings
+        self._profile = profile
+        self._timing_only = timing_only
+        self._folder = _Folder(out, settings, profile, timing_only)
+        self._broker = MemoryBroker()
+        self._network = Network(profile, settings.seed)
+        self._slots = asyncio.Semaphore(profile.workers) if profile.workers else nullcontext()
+        trainer = Trainer(settings.machine.processor)
+        self._perform: Performer = trainer
+        # Heartbeats and repeated statuses are there to find losses, and only drop-outs cause any.
+        self._repeats = not timing_only or any(device.dropouts for device in self._fleet.values())
+        if timing_only:
+            self._perform = rehearsals = light.Rehearsals(trainer, settings.epochs)
+            piece_bytes = settings.fleet.chunk_bytes if self._repeats else None
+            self._freight = light.Freight(self._folder.spool, rehearsals, piece_bytes)
+
+    async def serve(self, observer: Observer) -> Summary:
+        SIMULATED_FROM.set(time.time() - now())
+        keep_freed_memory()
+        with ExitStack() as stack:
+            stack.enter_context(limited_threads(1))
+            stack.enter_context(self._folder.owned(resume=False))
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fedmq-sim-")))
+            run = self._server(observer)
+            await run.prepare()
+            bus = self._bus(light.SERVER, self._network.server)
+            return await race(run.serve(bus), self._run_devices(scratch))
+
+    def _server(self, observer: Observer) -> Run:
+        settings, costs = self._settings, self._profile.server
+        if not self._repeats:
+            patient = settings.fleet.model_copy(update={"device_timeout": _NEVER_SECONDS})
+            settings = settings.model_copy(update={"fleet": patient})
+        queue = light.LightQueue if self._timing_only else ServerQueue
+        run = Run(settings, self._folder, Executors(queue(costs), queue(costs)), observer)
+        run.evaluates = not self._timing_only
+        return run
+
+    def _bus(self, name: str, route: Route) -> MemoryBus:
+        if self._timing_only:
+            return light.LightBus(self._broker, name, route, self._freight, repeats=self._repeats)
+        return MemoryBus(self._broker, name, route)
+
+    async def _run_devices(self, scratch: Path) -> None:
+        lives = (life for name in self._fleet for life in self._device(name, scratch))
+        tasks = list(map(asyncio.ensure_future, lives))
+        try:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)
+            for task in filter(asyncio.Future.done, tasks):
+                task.result()
+        finally:
+            await cancel(tasks)
+
+    def _device(self, name: str, scratch: Path) -> list[Awaitable[None]]:
+        device = self._fleet[name]
+        bus = self._bus(name, self._network.route(name, device))
+        machine = Machine(name, device, self._settings, self._perform, self._slots)
+        kind = self._profile.links[device.link].kind
+        resources = self._resources(name, machine, scratch)
+        topics = Topics(self._settings.prefix)
+        agent = _Agent(name, bus, topics, resources, lambda: Telemetry(clock=now(), link=kind))
+        return [agent.run(), *machine.mishaps(bus)]
+
+    def _resources(self, name: str, machine: Machine, scratch: Path) -> Resources:
+        """A device that has the data set reads its shards where the server keeps them."""
+        shards = self._folder.spool.lasting.absolute() if self._fleet[name].has_data else None
+        store = (
+            light.LightStore(scratch, shards)
+            if self._timing_only
+            else Store(scratch / name, shards)
+        )
+        return Resources(store, machine, InlineExecutor(), no_copy={self._settings.dataset})
+
+
+def _check(settings: Settings, fleet: Mapping[str, DeviceProfile], timing_only: bool) -> None:
+    if timing_only and settings.target_accuracy:
+        raise InputError("--timing-only has no accuracy, so give --rounds, not --target-accuracy.")
+    for name, device in fleet.items() if settle(settings)[1].needs_data else ():
+        if device.seconds_per_sample(settings.model, 1) is None:
+            raise InputError(
+                f"The profile does not say how fast {name} trains {settings.model}; "
+                "give it samples_per_second, or fit the profile on a run that trains."
+            )
+
+
+class _Agent(Agent):
+    async def _send_telemetry(self) -> NoReturn:
+        """Only the link is modelled, and the reading that greets a server has told it."""
+        await asyncio.Event().wait()
+        raise AssertionError
+
+
+class _Summary(Summary):
+    simulated: bool = True
+    timing_only: bool
+
+
+class _Folder(RunFolder):
+    def __init__(self, path: Path, given: Settings, profile: Profile, timing_only: bool) -> None:
+        super().__init__(path)
+        self._given = given
+        self._profile = profile.to_toml().encode()
+        self._timing_only = timing_only
+        if timing_only:
+            self.spool = light.LightSpool(path / "spool")
+
+    def begin(self, settings: Settings) -> None:
+        saved = self.path / FILE_NAME
+        if saved.exists() and saved.read_bytes() != self._profile:
+            raise InputError(f"{self.path} already holds a {FILE_NAME}; give another --out.")
+        super().begin(settings.model_copy(update={"fleet": self._given.fleet}))
+        write_atomically(saved, [self._profile])
+
+    def write_models(self, models: Mapping[str, Weights]) -> str:
+        return "" if self._timing_only else super().write_models(models)
+
+    def write_summary(self, summary: Summary) -> None:
+        if self._timing_only:  # Nothing was learned, so nothing may pass for a model.
+            summary.model_sha256 = None
+            shutil.rmtree(self.path / "checkpoints", ignore_errors=True)
+        super().write_summary(_Summary(**vars(summary), timing_only=self._timing_only))

@@ -1,0 +1,165 @@
+"""Links whose bandwidth is shared fairly among the transfers under way."""
+
+import asyncio
+import heapq
+import itertools
+import math
+import random
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from fedmq.seeds import derive_seed
+from fedmq.simulation.network import Pipe
+from fedmq.simulation.profile import DeviceProfile, Profile
+
+BYTES_PER_MBIT = 125_000
+# A message of one packet slips between those of the transfers, and takes nothing from them.
+_PACKET_BYTES = 1500
+
+
+class Channel:
+    """Bandwidth in equal shares. All transfers advance alike, so one counter follows them all."""
+
+    def __init__(self, mbit: float) -> None:
+        self._rate = mbit * BYTES_PER_MBIT
+        self._served = 0.0
+        self._updated = 0.0
+        self._transfers: list[tuple[float, int, Callable[[], None]]] = []
+        self._serial = itertools.count()
+        self._timer: asyncio.TimerHandle | None = None
+
+    def carry(self, size: int, done: Callable[[], None]) -> None:
+        self._catch_up()
+        heapq.heappush(self._transfers, (self._served + size, next(self._serial), done))
+        self._set_timer()
+
+    def _catch_up(self) -> None:
+        time = asyncio.get_running_loop().time()
+        if self._transfers:
+            self._served += (time - self._updated) * self._rate / len(self._transfers)
+        self._updated = time
+
+    def _set_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        if self._transfers:
+            seconds = (self._transfers[0][0] - self._served) * len(self._transfers) / self._rate
+            self._timer = asyncio.get_running_loop().call_later(max(seconds, 0), self._finish)
+
+    def _finish(self) -> None:
+        self._catch_up()
+        _, _, done = heapq.heappop(self._transfers)
+        self._set_timer()
+        done()
+
+
+def cross(channels: Sequence[Channel], size: int, done: Callable[[], None]) -> None:
+    """A stream is in all its channels at once, so the slowest decides."""
+    left = len(channels)
+
+    def crossed() -> None:
+        nonlocal left
+        left -= 1
+        if not left:
+            done()
+
+    for channel in channels:
+        channel.carry(size, crossed)
+    if not channels:
+        done()
+
+
+@dataclass(frozen=True)
+class Route:
+    """One client's way to the broker."""
+
+    up: Sequence[Channel]
+    down: Sequence[Channel]
+    latency: float
+    jitter: float
+    rng: random.Random
+
+    def delay(self) -> float:
+        return self.latency + (self.jitter and -self.jitter * math.log(1 - self.rng.random()))
+
+    def pipe(self, closed: asyncio.Event, *, upward: bool) -> Pipe:
+        return _Stream(self, self.up if upward else self.down, closed)
+
+
+class _Stream:
+    """As over TCP, messages leave one after another and jitter never reorders them."""
+
+    def __init__(self, route: Route, channels: Sequence[Channel], closed: asyncio.Event) -> None:
+        self._route = route
+        self._channels = channels
+        self._closed = closed
+        self._leaving: deque[tuple[int, Callable[[], None]]] = deque()
+        self._flying: deque[Callable[[], None]] = deque()
+        self._last_due = 0.0
+
+    def send(self, size: int, arrive: Callable[[], None], delays: Sequence[float] = (0,)) -> None:
+        if delays:
+            self._leaving.append((size, arrive))
+            if len(self._leaving) == 1:
+                self._send_next()
+
+    def _send_next(self) -> None:
+        while self._leaving and not self._closed.is_set():
+            if (size := self._leaving[0][0]) > _PACKET_BYTES and self._channels:
+                cross(self._channels, size, self._crossed)
+                return
+            self._fly()
+
+    def _crossed(self) -> None:
+        self._fly()
+        self._send_next()
+
+    def _fly(self) -> None:
+        loop = asyncio.get_running_loop()
+        self._flying.append(self._leaving.popleft()[1])
+        self._last_due = max(self._last_due, loop.time() + self._route.delay())
+        loop.call_at(self._last_due, self._land)
+
+    def _land(self) -> None:
+        arrive = self._flying.popleft()
+        if not self._closed.is_set():
+            arrive()
+
+
+_Channels = tuple[list[Channel], list[Channel]]
+"""Towards the broker, and from it."""
+
+
+def _channels(mbit: float | None, *, half_duplex: bool = False) -> _Channels:
+    if mbit is None:
+        return [], []
+    up = Channel(mbit)
+    return [up], [up if half_duplex else Channel(mbit)]
+
+
+class Network:
+    def __init__(self, profile: Profile, seed: int) -> None:
+        self._links = profile.links
+        self._seed = seed
+        self._shared = {
+            name: _channels(link.mbit, half_duplex=link.kind == "wifi")
+            for name, link in profile.links.items()
+        }
+        # The server's link lies either between it and the broker, or between broker and devices.
+        line = *_channels(profile.server.mbit), profile.server.latency_ms / 1000
+        nothing: tuple[list[Channel], list[Channel], float] = [], [], 0.0
+        own, self._trunk = (nothing, line) if profile.broker == "server" else (line, nothing)
+        self.server = Route(*own, 0, random.Random(0))
+
+    def route(self, name: str, device: DeviceProfile) -> Route:
+        link, (up, down) = self._links[device.link], self._shared[device.link]
+        own_up, own_down = _channels(device.mbit or link.device_mbit)
+        trunk_up, trunk_down, trunk_latency = self._trunk
+        return Route(
+            own_up + up + trunk_up,
+            own_down + down + trunk_down,
+            link.latency_ms / 1000 + trunk_latency,
+            link.jitter_ms / 1000,
+            random.Random(derive_seed(self._seed, "jitter", name)),
+        )

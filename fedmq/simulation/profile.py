@@ -1,0 +1,197 @@
+"""A profile: the devices, links and server that a simulation models, and its TOML file."""
+
+import json
+import tomllib
+from collections import Counter
+from importlib import resources
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+import tomli_w
+from pydantic import Field, ValidationError, field_validator, model_validator
+
+from fedmq import config
+from fedmq.errors import InputError, unknown_name
+from fedmq.protocol.topics import check_device_name
+from fedmq.settings import Number, Section, Whole
+
+FORMAT = 1
+FILE_NAME = "profile.toml"
+
+Rate = Annotated[Number, Field(gt=0)]
+Amount = Annotated[Number, Field(ge=0)]
+LinkKind = Literal["ethernet", "wifi", "loopback", "other"]
+
+_BUILT_IN = resources.files("fedmq.simulation") / "profiles"
+_STOCK_LINKS = "pi3b-mixed"
+
+
+class Spell(Section):
+    """A stretch of time: once `at` a moment, or at random with a mean gap of `every` seconds."""
+
+    seconds: Rate
+    at: Amount | None = None
+    every: Rate | None = None
+
+    @model_validator(mode="after")
+    def _once_or_often(self) -> Self:
+        if (self.at is None) == (self.every is None):
+            raise ValueError("needs either `at` or `every`")
+        return self
+
+
+class Slowdown(Spell):
+    factor: Number = Field(ge=1)
+
+
+class LinkProfile(Section):
+    kind: LinkKind = "ethernet"
+    mbit: Rate | None = None
+    """Shared by all devices on the link: in each direction, or on Wi-Fi in both together."""
+    device_mbit: Rate | None = None
+    latency_ms: Amount = 0.5
+    jitter_ms: Amount = 0
+
+
+class ServerProfile(Section):
+    mbit: Rate | None = None
+    latency_ms: Amount = 0
+    check_seconds_per_mb: Amount = 0
+    aggregate_seconds_per_mb: Amount = 0
+    chore_seconds: Amount = 0
+    evaluation_seconds: Amount = 0
+
+
+class DeviceProfile(Section):
+    name: str
+    count: Whole = Field(default=1, ge=1, le=100_000)
+    link: str
+    mbit: Rate | None = None
+    samples_per_second: Rate | None = None
+    models: dict[str, Rate] = Field(default_factory=dict)
+    """Samples a second, by a model's name or by its number of parameters."""
+    seconds_per_job: Amount = 0
+    seconds_per_mb: Amount = 0
+    first_job_seconds: Amount = 0
+    first_job_factor: Number = Field(default=1, ge=1)
+    variation: Number = Field(default=0, ge=0, le=2)
+    has_data: bool = True
+    slowdowns: list[Slowdown] = Field(default_factory=list)
+    dropouts: list[Spell] = Field(default_factory=list)
+
+    @field_validator("name")
+    @classmethod
+    def _usable_name(cls, name: str) -> str:
+        return check_device_name(name)
+
+    def seconds_per_sample(self, model: str, parameters: float) -> float | None:
+        if model in self.models:
+            return 1 / self.models[model]
+        sized = sorted((int(key), 1 / rate) for key, rate in self.models.items() if key.isdecimal())
+        if not sized:
+            return self.samples_per_second and 1 / self.samples_per_second
+        sizes, seconds = zip(*sized, strict=True)
+        return float(np.interp(parameters, sizes, seconds)) * max(1, parameters / max(1, *sizes))
+
+
+class Profile(Section):
+    broker: Literal["server", "devices"] = "server"
+    """On the server's machine, or beside the devices with the server's link in between."""
+    workers: Whole | None = Field(default=None, ge=1)
+    """How many devices can compute at once, where they share a machine."""
+    server: ServerProfile = ServerProfile()
+    links: dict[str, LinkProfile]
+    devices: list[DeviceProfile] = Field(min_length=1)
+
+    @model_validator(mode="after")
+    def _links_exist(self) -> Self:
+        for device in self.devices:
+            if device.link not in self.links:
+                raise unknown_name("link", device.link, self.links)
+        return self
+
+    @property
+    def size(self) -> int:
+        return sum(device.count for device in self.devices)
+
+    def fleet(self, size: int) -> dict[str, DeviceProfile]:
+        """`size` devices by name, of each entry in proportion to its count."""
+        entries = [index for index, device in enumerate(self.devices) for _ in range(device.count)]
+        counts = Counter(entries[number * len(entries) // size] for number in range(size))
+        fleet = {}
+        for index, count in counts.items():
+            device = self.devices[index]
+            for number in range(1, count + 1):
+                name = device.name if count == device.count == 1 else f"{device.name}-{number}"
+                if check_device_name(name) in fleet:
+                    raise InputError(f"The profile has two devices named {name}; rename one.")
+                fleet[name] = device
+        return fleet
+
+    def all_on(self, link: str) -> "Profile":
+        """With every device on `link`. A profile without Ethernet or Wi-Fi gets the Pi study's."""
+        links = self.links if link in self.links else built_in(_STOCK_LINKS).links | self.links
+        if link not in links:
+            raise unknown_name("link", link, links)
+        devices = [
+            device
+            if device.link == link
+            else device.model_copy(update={"link": link, "mbit": None})
+            for device in self.devices
+        ]
+        return self.model_copy(update={"links": {link: links[link]}, "devices": devices})
+
+    def to_toml(self) -> str:
+        return tomli_w.dumps({"format": FORMAT, **self.model_dump(exclude_defaults=True)})
+
+
+def built_in_names() -> list[str]:
+    return sorted(file.name.removesuffix(".toml") for file in _BUILT_IN.iterdir())
+
+
+def built_in(name: str) -> Profile:
+    if name not in built_in_names():
+        raise unknown_name("profile", name, built_in_names())
+    with resources.as_file(_BUILT_IN / f"{name}.toml") as path:
+        return read_profile(path)
+
+
+def read_profile(path: Path) -> Profile:
+    try:
+        raw = path.read_bytes()
+        values = tomllib.loads(raw.decode(json.detect_encoding(raw)))
+    except OSError as error:
+        raise InputError(f"The profile {path} cannot be read: {error.strerror}.") from None
+    except ValueError as error:
+        raise InputError(f"The profile {path} is not valid TOML: {error}.") from None
+    if (version := values.pop("format", FORMAT)) != FORMAT:
+        raise InputError(f"{path} has format {version!r}, which needs a newer fedmq.")
+    try:
+        return Profile.model_validate(values)
+    except ValidationError as error:
+        problem = _explain(error)
+    except InputError as error:
+        problem = str(error)
+    raise InputError(f"In the profile {path}: {problem}")
+
+
+def _explain(error: ValidationError) -> str:
+    # A misspelt key also leaves one missing, and is the better clue.
+    problem = min(error.errors(), key=lambda one: one["type"] != "extra_forbidden")
+    place = problem["loc"]
+    where = "".join(f"[{p + 1}]" if isinstance(p, int) else f".{p}" for p in place).lstrip(".")
+    if problem["type"] == "missing":
+        return f"{where} is needed."
+    if problem["type"] == "extra_forbidden":
+        sections: dict[Any, type[Section]] = {
+            "server": ServerProfile,
+            "links": LinkProfile,
+            "devices": DeviceProfile,
+            "slowdowns": Slowdown,
+            "dropouts": Spell,
+        }
+        section = next((sections[p] for p in reversed(place[:-1]) if p in sections), Profile)
+        return f"{where}: {unknown_name('key', str(place[-1]), section.model_fields)}"
+    given = "" if isinstance(problem["input"], dict | list) else f", not {problem['input']!r}"
+    return f"{where} {config._requirement(problem)}{given}."

@@ -1,0 +1,185 @@
+"""Stand-ins that leave out tensors, disk and repeated messages, and keep sizes and times.
+
+Server, agents and the algorithm's `step` run unchanged. One job of each shape is rehearsed for a
+batch, and its answer stands for all such jobs. A payload crosses the links as a size.
+"""
+
+import asyncio
+from collections.abc import Callable, Collection, Hashable, Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+from device_agent.store import Store
+from fedmq.algorithms import average
+from fedmq.blobs import Blob, digest_of
+from fedmq.executors import Done, Work
+from fedmq.files import write_atomically
+from fedmq.protocol.codec import Buffer
+from fedmq.protocol.limits import INLINE_BYTES
+from fedmq.protocol.messages import BlobRef, Chunk, Reply, Want
+from fedmq.protocol.topics import Lane
+from fedmq.server.jobs import Answer, JobSpec
+from fedmq.server.spool import Spool
+from fedmq.simulation.links import Route, cross
+from fedmq.simulation.machines import Charge, ServerQueue
+from fedmq.simulation.network import MemoryBroker, MemoryBus
+from fedmq.simulation.training import Trainer
+from fedmq.transport.endpoint import Endpoint
+from fedmq.transport.transfer import Courier
+
+T = TypeVar("T")
+
+_OUTAGE_POLL_SECONDS = 0.5
+
+
+class Rehearsals:
+    """Performs jobs. Kinds other than training are done in full, and charged by their ticks."""
+
+    def __init__(self, trainer: Trainer, epochs: int) -> None:
+        self.answers: dict[str, Blob] = {}
+        self._trainer = trainer
+        self._epochs = epochs
+        self._rehearsed: dict[Hashable, Done] = {}
+
+    async def __call__(self, work: Work, charge: Charge) -> Done:
+        if work.kind != "train":
+            return self._kept(await self._trainer(work, charge))
+        shape = work.data_dir, *((name, blob.size) for name, blob in work.inputs.items())
+        if shape not in self._rehearsed:
+            self._rehearsed[shape] = self._kept(await self._trainer(work, _free, whole=False))
+        done = self._rehearsed[shape]
+        if done.steps:
+            await charge(self._epochs * done.samples)
+        return Done(done.blob, done.samples)
+
+    def _kept(self, done: Done) -> Done:
+        self.answers[done.blob.digest] = done.blob
+        return done
+
+
+async def _free(_: int) -> None:
+    """A rehearsal takes no time."""
+
+
+class LightQueue(ServerQueue):
+    def _call(self, function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+        if function is average:  # The replies are all alike.
+            return function(list(arguments[0])[:1])
+        return function(*arguments)
+
+
+class LightSpool(Spool):
+    """Keeps no replies, since nothing is resumed."""
+
+    _offered = 0
+
+    def put_offer(self, pieces: Sequence[Buffer], *, shared: bool) -> BlobRef:
+        """Under a new name each time: untrained models are equal, and devices would keep them."""
+        if (size := sum(map(len, pieces))) <= INLINE_BYTES:
+            return super().put_offer(pieces, shared=shared)
+        self._offered += 1
+        digest = digest_of([str(self._offered).encode()])
+        write_atomically(self._offers / digest, pieces, durable=False)
+        return BlobRef(digest=digest, size=size, shared=shared)
+
+    def save_answer(self, job: JobSpec, answer: Answer) -> None:
+        pass
+
+    def load_answer(self, job: JobSpec) -> Answer | None:
+        return None
+
+
+class LightStore(Store):
+    """Remembers what a device holds, and writes nothing."""
+
+    def __init__(self, folder: Path, shared_cache: Path | None) -> None:
+        super().__init__(folder, shared_cache)
+        self._lasting: set[str] = set()
+
+    def path_for(self, ref: BlobRef) -> None:
+        if ref.lasting:
+            self._lasting.add(ref.digest)
+
+    def make_room(self, size: int, spared: Collection[str]) -> None:
+        pass
+
+    def keep_only(self, digests: Collection[str]) -> None:
+        held = self._held.items()
+        self._held = {key: blob for key, blob in held if key in digests or key in self._lasting}
+
+    def save_answer(self, run: str, reply: Reply, blob: Blob) -> None:
+        pass
+
+
+class Freight:
+    """Takes the time of transfers, and hands over their blobs without copying or hashing."""
+
+    def __init__(self, spool: Spool, rehearsals: Rehearsals, piece_bytes: int | None) -> None:
+        """Without `piece_bytes`, a blob travels in one piece."""
+        self.routes: dict[str, tuple[MemoryBus, Route]] = {}
+        self._spool = spool
+        self._answers = rehearsals.answers
+        self._piece_bytes = piece_bytes
+        self._published: dict[tuple[str, int], asyncio.Event] = {}
+
+    async def carry(self, endpoint: Endpoint[Any], topic: str, ref: BlobRef) -> Blob:
+        *_, name, lane = topic.split("/")
+        upward = lane == Lane.TASKS
+        (bus, device), (_, server) = self.routes[name], self.routes[SERVER]
+        if endpoint.tap:  # The log shows by this when an upload got its slot.
+            endpoint.tap.record(True, topic, 0, Want(digest=ref.digest, serial=0, chunks=[]))
+        await asyncio.sleep(device.delay() + device.delay() + 2 * server.latency)
+        arrivals = endpoint.topics.device(name, Lane.UPLOAD if upward else Lane.DOWNLOAD)
+        step = self._piece_bytes or ref.size
+        for offset in range(0, ref.size, step):
+            while bus.outages:
+                await asyncio.sleep(_OUTAGE_POLL_SECONDS)
+            size, crossed = min(step, ref.size - offset), asyncio.Event()
+            published = None
+            if upward:
+                cross([*device.up, *server.down], size, crossed.set)
+            elif ref.shared:
+                published = self._publish(server, (ref.digest, offset), size)
+                cross(device.down, size, crossed.set)
+            else:
+                cross([*server.up, *device.down], size, crossed.set)
+            await crossed.wait()
+            if published:
+                await published.wait()
+            endpoint.take(arrivals, size, Chunk(digest=ref.digest, data=_zeros(size)))
+        return self._answers[ref.digest] if upward else self._spool.blob(ref)
+
+    def _publish(self, server: Route, piece: tuple[str, int], size: int) -> asyncio.Event:
+        """A broadcast crosses the server's link once."""
+        if piece not in self._published:
+            self._published[piece] = asyncio.Event()
+            cross(server.up, size, self._published[piece].set)
+        return self._published[piece]
+
+
+SERVER = "/server"
+"""Its name on the broker, which no device can have."""
+
+
+@lru_cache(maxsize=8)
+def _zeros(size: int) -> bytes:
+    return bytes(size)
+
+
+class LightBus(MemoryBus, Courier):
+    def __init__(
+        self, broker: MemoryBroker, name: str, route: Route, freight: Freight, *, repeats: bool
+    ) -> None:
+        """Without `repeats`, a status that has not changed is not published again."""
+        super().__init__(broker, name, route)
+        self._freight = freight
+        self._repeats = repeats
+        freight.routes[name] = self, route
+
+    def publish(self, topic: str, payload: bytes, *, retain: bool = False) -> None:
+        if self._repeats or self.name != SERVER or self.broker.retained.get(topic) != payload:
+            super().publish(topic, payload, retain=retain)
+
+    async def carry(self, endpoint: Endpoint[Any], topic: str, ref: BlobRef) -> Blob:
+        return await self._freight.carry(endpoint, topic, ref)
