@@ -12,6 +12,7 @@ from fedmq.cli.data import data
 from fedmq.cli.record import record
 from fedmq.cli.replay import replay
 from fedmq.cli.service import service
+from fedmq.cli.simulate import simulate
 from fedmq.cli.terminal import VERBOSE, printable, set_up_logging, verbose_option
 from fedmq.cli.top import top
 from fedmq.cli.train import run, server
@@ -63,5 +64,5 @@ def main() -> None:
     """
 
 
-for command in (run, server, agent, data, replay, compare, top, record, broker, service):
+for command in (run, server, simulate, agent, data, replay, compare, top, record, broker, service):
     main.add_command(verbose_option(command))
