@@ -10,6 +10,9 @@ from statistics import median
 from fedmq.analysis.entries import Result
 from fedmq.analysis.timeline import TRAIN, Job, Round, Span
 
+_ORDER_DELAY_SECONDS = 0.1
+_ROUNDING_SECONDS = 1e-5
+
 
 @dataclass
 class _Sightings:
@@ -108,7 +111,7 @@ def _explain(round: Round, jobs: list[Job]) -> None:
     for job in jobs:
         busy = min(job.end, round.end) - max(job.start, round.start)
         round.idle[job.device] = max(round.idle.get(job.device, round.seconds) - busy, 0)
-    ended = sorted((job for job in jobs if job.end <= round.end), key=lambda job: job.end)
+    ended = sorted((job for job in jobs if _ended_in(round, job)), key=lambda job: job.end)
     chain = _chain(ended)
     round.path = list(_path(round, chain))
     shares: dict[str, float] = defaultdict(float)
@@ -118,6 +121,12 @@ def _explain(round: Round, jobs: list[Job]) -> None:
     if shares:
         round.straggler = max(shares, key=shares.__getitem__)
         _blame(round, [job for job in chain if job.device == round.straggler], ended)
+
+
+def _ended_in(round: Round, job: Job) -> bool:
+    """A quick server may finish the round before it has told the last device that it is done."""
+    overrun = min(job.seconds.get("check", 0.0), _ORDER_DELAY_SECONDS) if job.done else 0.0
+    return job.end - overrun <= round.end + _ROUNDING_SECONDS
 
 
 def _chain(ended: list[Job]) -> list[Job]:
@@ -148,7 +157,7 @@ def _path(round: Round, chain: list[Job]) -> Iterator[Span]:
             cursor = job.start
         whole = [Span(job.kind, job.start, job.end - job.start, job.device)]
         for span in job.spans() if job.kind == TRAIN else whole:
-            if (end := span.start + span.seconds) > cursor:
+            if (end := min(span.start + span.seconds, round.end)) > cursor:
                 yield Span(span.phase, cursor, end - cursor, job.device)
                 cursor = end
     if round.end > cursor:
