@@ -42,7 +42,7 @@ def as_json(summary: Summary) -> Iterator[str]:
 def as_csv(run: Run) -> Iterator[str]:
     """A row for each job."""
     phases = dict.fromkeys(chain(PHASES, *(job.seconds for job in run.jobs)))
-    mark = {"simulated": True} if run.simulated else {}
+    mark: dict[str, Any] = {"simulated": True} if run.simulated else {}
     yield _csv_row([*_JOB_FIELDS, *mark, *(f"{phase}_s" for phase in phases)])
     for job in run.jobs:
         row = _job(job) | mark

@@ -49,11 +49,12 @@ def simulate(
         logging.getLogger("fedmq.transport").setLevel(logging.ERROR)
         logging.getLogger("fedmq.server.rounds").setLevel(logging.WARNING)  # Nobody is waiting.
     profile, defaults = choose_profile(source, timing_only=timing_only)
+    given = {name: value for name, value in flags.items() if value is not None}
     layer = config.merge(
         defaults,
         config.read_file(file) if file else {},
-        config.read_assignments(assignments),
-        config.to_layer({name: value for name, value in flags.items() if value is not None}),
+        # One layer, or --algorithm would drop what --set gives to that algorithm.
+        config.merge(config.read_assignments(assignments), config.to_layer(given)),
         {"broker": None, "join": None},  # A real run's settings may name them.
     )
     if layer.get("resume"):
@@ -61,7 +62,7 @@ def simulate(
     launch = Launch(layer, local=True)
     profile = profile.all_on(link) if link else profile
     simulation = Simulation(launch.settings, profile, launch.out, timing_only=timing_only)
-    # Or collections would walk torch and every device again and again, and take half the time.
+    # Or collections would walk torch and every device again and again.
     gc.freeze()
     gc.set_threshold(50_000)
     say(f"Every time below is simulated, on the profile {source}.")

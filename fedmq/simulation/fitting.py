@@ -28,7 +28,9 @@ _CHORES_IN_A_ROUND = 3
 # A device that gets less than this of a fair share is held back by a limit of its own.
 _HELD_BACK = 0.7
 # Separate links predict faster rounds for more devices, so they must fit clearly better.
-_CLEARLY_BETTER = 0.6
+_CLEARLY_BETTER = 0.35
+# The two can be told apart only if the number of transfers at once varied by this much.
+_VARIED = 0.15
 # Row numbers take 4 bytes for each sample; any more than this is the samples themselves.
 _ROW_BYTES = 16
 
@@ -42,6 +44,11 @@ class _Transfer:
     size: int
     share: float = 0.0
     """Its part of those seconds, when each is divided among the transfers then under way."""
+
+    @property
+    def crowd(self) -> float:
+        """How many were under way, on average."""
+        return self.seconds / self.share
 
 
 def fit_profile(run: Run, epochs: int) -> Profile:
@@ -79,7 +86,9 @@ def _spent(job: Job, *phases: str) -> float:
 
 
 def _rounded(**values: Any) -> dict[str, Any]:
-    return {k: float(f"{v:.4g}") if isinstance(v, float) else v for k, v in values.items()}
+    return {
+        k: round(float(f"{v:.4g}"), 6) if isinstance(v, float) else v for k, v in values.items()
+    }
 
 
 def _device(jobs: list[Job], link: str, mbit: float | None, epochs: int) -> DeviceProfile:
@@ -140,11 +149,12 @@ def _link(run: Run, kind: str, jobs: list[Job]) -> tuple[LinkProfile, dict[str, 
     latency = median([offset.error for offset in offsets if offset] or [0.0])
     jitter = max(median(_spent(job, "dispatch") for job in jobs) - latency, 0.0)
     transfers = list(_transfers(jobs, latency + jitter))
-    for upward in (None,) if kind == "wifi" else (False, True):
-        _share_out([one for one in transfers if upward in (None, one.upward)])
-    shared, limits = _bandwidth(transfers) if transfers else (None, {})
+    shared, limits = _bandwidth(transfers, half_duplex=kind == "wifi") if transfers else (None, {})
     fields = _rounded(
-        mbit=shared and shared / BYTES_PER_MBIT, latency_ms=1000 * latency, jitter_ms=1000 * jitter
+        mbit=shared and shared / BYTES_PER_MBIT,
+        latency_ms=1000 * latency,
+        jitter_ms=1000 * jitter,
+        unevenness=_unevenness([t for t in transfers if t.device not in limits], shared),
     )
     link = LinkProfile.model_validate({"kind": kind, **fields})
     return link, {name: rate / BYTES_PER_MBIT for name, rate in limits.items()}
@@ -155,24 +165,33 @@ def _transfers(jobs: Iterable[Job], delay: float) -> Iterator[_Transfer]:
         for span in job.spans():
             upward = span.phase == "upload"
             size = job.bytes_up if upward else job.bytes_down
-            if (upward or span.phase == "download") and size > 2 * INLINE_BYTES:
+            if (
+                (upward or span.phase == "download")
+                and size > 2 * INLINE_BYTES
+                and span.seconds > 1e-6
+            ):
                 # Chunks are asked for; an upload also holds the reply that announces it.
                 talk = min((2 + upward) * delay, span.seconds / 2)
                 yield _Transfer(job.device, upward, span.start + talk, span.seconds - talk, size)
 
 
-def _share_out(transfers: Sequence[_Transfer]) -> None:
-    events = [(one.start, 1, one) for one in transfers]
-    events += [(one.start + one.seconds, -1, one) for one in transfers]
-    under_way, share, last = 0, 0.0, 0.0
-    for time, step, transfer in sorted(events, key=lambda event: (event[0], -event[1])):
-        share += (time - last) / max(under_way, 1)
-        transfer.share -= step * share
-        under_way, last = under_way + step, time
+def _share_out(transfers: Sequence[_Transfer], half_duplex: bool) -> None:
+    for upward in (None,) if half_duplex else (False, True):
+        rivals = [one for one in transfers if upward in (None, one.upward)]
+        events = [(one.start, 1, one) for one in rivals]
+        events += [(one.start + one.seconds, -1, one) for one in rivals]
+        under_way, share, last = 0, 0.0, 0.0
+        for time, step, one in sorted(events, key=lambda event: (event[0], -event[1])):
+            share += (time - last) / max(under_way, 1)
+            one.share = share if step > 0 else share - one.share
+            under_way, last = under_way + step, time
 
 
-def _bandwidth(transfers: Sequence[_Transfer]) -> tuple[float | None, dict[str, float]]:
+def _bandwidth(
+    transfers: Sequence[_Transfer], half_duplex: bool
+) -> tuple[float | None, dict[str, float]]:
     """One shared rate, or a rate for each device: whichever explains the transfers better."""
+    _share_out(transfers, half_duplex)
     by_device: dict[str, list[_Transfer]] = defaultdict(list)
     for one in transfers:
         by_device[one.device].append(one)
@@ -181,9 +200,19 @@ def _bandwidth(transfers: Sequence[_Transfer]) -> tuple[float | None, dict[str, 
     usual = median(whole.values())
     slow = {name: own[name] for name in own if whole[name] < _HELD_BACK * usual}
     sharing = [one for one in transfers if one.device not in slow]
+    _share_out(sharing, half_duplex)  # The slow ones take less than a share from the others.
     shared = sum(one.size for one in sharing) / sum(one.share for one in sharing)
     if_shared = fmean(abs(math.log(one.size / one.share / shared)) for one in sharing)
     if_separate = fmean(abs(math.log(one.size / one.seconds / own[one.device])) for one in sharing)
-    # Where sharing explains them to a few percent, there is nothing left to explain.
-    separate = if_shared > 0.03 and if_separate < _CLEARLY_BETTER * if_shared
+    varied = pstdev(math.log(one.crowd) for one in sharing) > _VARIED
+    separate = varied and if_separate < _CLEARLY_BETTER * if_shared
     return (None, own) if separate else (shared, slow)
+
+
+def _unevenness(transfers: Sequence[_Transfer], rate: float | None) -> float:
+    """One of n weights lies off their mean by (n - 1) / n of their variance."""
+    crowded = [one for one in transfers if one.crowd > 1.5]
+    if not (rate and crowded):
+        return 0.0
+    squares = sum(math.log(one.size / one.share / rate) ** 2 for one in crowded)
+    return min(math.sqrt(squares / sum(1 - 1 / one.crowd for one in crowded)), 2.0)

@@ -55,7 +55,7 @@ class Simulation:
         # Heartbeats and repeated statuses are there to find losses, and only drop-outs cause any.
         self._repeats = not timing_only or any(device.dropouts for device in self._fleet.values())
         if timing_only:
-            self._perform = rehearsals = light.Rehearsals(trainer, settings.epochs)
+            self._perform = rehearsals = light.Rehearsals(trainer, settings)
             piece_bytes = settings.fleet.chunk_bytes if self._repeats else None
             self._freight = light.Freight(self._folder.spool, rehearsals, piece_bytes)
 

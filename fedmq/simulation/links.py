@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from fedmq.concurrency import now
 from fedmq.seeds import derive_seed
 from fedmq.simulation.network import Pipe
 from fedmq.simulation.profile import DeviceProfile, Profile
@@ -16,45 +17,53 @@ from fedmq.simulation.profile import DeviceProfile, Profile
 BYTES_PER_MBIT = 125_000
 # A message of one packet slips between those of the transfers, and takes nothing from them.
 _PACKET_BYTES = 1500
+# Chunks that follow each other within a round trip and this belong to one transfer.
+_PAUSE_SECONDS = 0.1
 
 
 class Channel:
-    """Bandwidth in equal shares. All transfers advance alike, so one counter follows them all."""
+    """Bandwidth shared by weight. One counter, the bytes served per weight, follows them all."""
 
     def __init__(self, mbit: float) -> None:
         self._rate = mbit * BYTES_PER_MBIT
         self._served = 0.0
+        self._weights = 0.0
         self._updated = 0.0
-        self._transfers: list[tuple[float, int, Callable[[], None]]] = []
+        self._transfers: list[tuple[float, int, float, Callable[[], None]]] = []
         self._serial = itertools.count()
         self._timer: asyncio.TimerHandle | None = None
 
-    def carry(self, size: int, done: Callable[[], None]) -> None:
+    def carry(self, size: int, done: Callable[[], None], weight: float = 1) -> None:
         self._catch_up()
-        heapq.heappush(self._transfers, (self._served + size, next(self._serial), done))
+        end = self._served + size / weight
+        heapq.heappush(self._transfers, (end, next(self._serial), weight, done))
+        self._weights += weight
         self._set_timer()
 
     def _catch_up(self) -> None:
         time = asyncio.get_running_loop().time()
         if self._transfers:
-            self._served += (time - self._updated) * self._rate / len(self._transfers)
+            self._served += (time - self._updated) * self._rate / self._weights
         self._updated = time
 
     def _set_timer(self) -> None:
         if self._timer:
             self._timer.cancel()
         if self._transfers:
-            seconds = (self._transfers[0][0] - self._served) * len(self._transfers) / self._rate
+            seconds = (self._transfers[0][0] - self._served) * self._weights / self._rate
             self._timer = asyncio.get_running_loop().call_later(max(seconds, 0), self._finish)
 
     def _finish(self) -> None:
         self._catch_up()
-        _, _, done = heapq.heappop(self._transfers)
+        _, _, weight, done = heapq.heappop(self._transfers)
+        self._weights = self._weights - weight if self._transfers else 0.0
         self._set_timer()
         done()
 
 
-def cross(channels: Sequence[Channel], size: int, done: Callable[[], None]) -> None:
+def cross(
+    channels: Sequence[Channel], size: int, done: Callable[[], None], weight: float = 1
+) -> None:
     """A stream is in all its channels at once, so the slowest decides."""
     left = len(channels)
 
@@ -65,7 +74,7 @@ def cross(channels: Sequence[Channel], size: int, done: Callable[[], None]) -> N
             done()
 
     for channel in channels:
-        channel.carry(size, crossed)
+        channel.carry(size, crossed, weight)
     if not channels:
         done()
 
@@ -79,6 +88,11 @@ class Route:
     latency: float
     jitter: float
     rng: random.Random
+    unevenness: float = 0
+
+    def weight(self) -> float:
+        """For one transfer: TCP gives the streams on a full link only roughly equal shares."""
+        return self.rng.lognormvariate(0, self.unevenness) if self.unevenness else 1
 
     def delay(self) -> float:
         return self.latency + (self.jitter and -self.jitter * math.log(1 - self.rng.random()))
@@ -97,6 +111,8 @@ class _Stream:
         self._leaving: deque[tuple[int, Callable[[], None]]] = deque()
         self._flying: deque[Callable[[], None]] = deque()
         self._last_due = 0.0
+        self._weight = 1.0
+        self._busy_until = -math.inf
 
     def send(self, size: int, arrive: Callable[[], None], delays: Sequence[float] = (0,)) -> None:
         if delays:
@@ -107,11 +123,14 @@ class _Stream:
     def _send_next(self) -> None:
         while self._leaving and not self._closed.is_set():
             if (size := self._leaving[0][0]) > _PACKET_BYTES and self._channels:
-                cross(self._channels, size, self._crossed)
+                if now() > self._busy_until:
+                    self._weight = self._route.weight()
+                cross(self._channels, size, self._crossed, self._weight)
                 return
             self._fly()
 
     def _crossed(self) -> None:
+        self._busy_until = now() + _PAUSE_SECONDS + 2 * self._route.latency
         self._fly()
         self._send_next()
 
@@ -162,4 +181,5 @@ class Network:
             link.latency_ms / 1000 + trunk_latency,
             link.jitter_ms / 1000,
             random.Random(derive_seed(self._seed, "jitter", name)),
+            link.unevenness,
         )

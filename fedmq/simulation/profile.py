@@ -52,6 +52,8 @@ class LinkProfile(Section):
     device_mbit: Rate | None = None
     latency_ms: Amount = 0.5
     jitter_ms: Amount = 0
+    unevenness: Number = Field(default=0, ge=0, le=2)
+    """How unequal the shares of `mbit` are: the deviation of the logarithm of a weight."""
 
 
 class ServerProfile(Section):

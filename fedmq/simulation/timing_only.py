@@ -5,7 +5,9 @@ batch, and its answer stands for all such jobs. A payload crosses the links as a
 """
 
 import asyncio
+import math
 from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -21,6 +23,7 @@ from fedmq.protocol.messages import BlobRef, Chunk, Reply, Want
 from fedmq.protocol.topics import Lane
 from fedmq.server.jobs import Answer, JobSpec
 from fedmq.server.spool import Spool
+from fedmq.settings import Method
 from fedmq.simulation.links import Route, cross
 from fedmq.simulation.machines import Charge, ServerQueue
 from fedmq.simulation.network import MemoryBroker, MemoryBus
@@ -30,16 +33,18 @@ from fedmq.transport.transfer import Courier
 
 T = TypeVar("T")
 
+SERVER = "/server"
+"""Its name on the broker, which no device can have."""
 _OUTAGE_POLL_SECONDS = 0.5
 
 
 class Rehearsals:
     """Performs jobs. Kinds other than training are done in full, and charged by their ticks."""
 
-    def __init__(self, trainer: Trainer, epochs: int) -> None:
+    def __init__(self, trainer: Trainer, method: Method) -> None:
         self.answers: dict[str, Blob] = {}
         self._trainer = trainer
-        self._epochs = epochs
+        self._method = method
         self._rehearsed: dict[Hashable, Done] = {}
 
     async def __call__(self, work: Work, charge: Charge) -> Done:
@@ -48,10 +53,11 @@ class Rehearsals:
         shape = work.data_dir, *((name, blob.size) for name, blob in work.inputs.items())
         if shape not in self._rehearsed:
             self._rehearsed[shape] = self._kept(await self._trainer(work, _free, whole=False))
-        done = self._rehearsed[shape]
-        if done.steps:
-            await charge(self._epochs * done.samples)
-        return Done(done.blob, done.samples)
+        done, method = self._rehearsed[shape], self._method
+        if not done.steps:
+            return done
+        await charge(method.epochs * done.samples)
+        return replace(done, steps=method.epochs * math.ceil(done.samples / method.batch_size))
 
     def _kept(self, done: Done) -> Done:
         self.answers[done.blob.digest] = done.blob
@@ -131,19 +137,19 @@ class Freight:
             endpoint.tap.record(True, topic, 0, Want(digest=ref.digest, serial=0, chunks=[]))
         await asyncio.sleep(device.delay() + device.delay() + 2 * server.latency)
         arrivals = endpoint.topics.device(name, Lane.UPLOAD if upward else Lane.DOWNLOAD)
-        step = self._piece_bytes or ref.size
+        step, weight = self._piece_bytes or ref.size, device.weight()
         for offset in range(0, ref.size, step):
             while bus.outages:
                 await asyncio.sleep(_OUTAGE_POLL_SECONDS)
             size, crossed = min(step, ref.size - offset), asyncio.Event()
             published = None
             if upward:
-                cross([*device.up, *server.down], size, crossed.set)
+                cross([*device.up, *server.down], size, crossed.set, weight)
             elif ref.shared:
                 published = self._publish(server, (ref.digest, offset), size)
-                cross(device.down, size, crossed.set)
+                cross(device.down, size, crossed.set, weight)
             else:
-                cross([*server.up, *device.down], size, crossed.set)
+                cross([*server.up, *device.down], size, crossed.set, weight)
             await crossed.wait()
             if published:
                 await published.wait()
@@ -156,10 +162,6 @@ class Freight:
             self._published[piece] = asyncio.Event()
             cross(server.up, size, self._published[piece].set)
         return self._published[piece]
-
-
-SERVER = "/server"
-"""Its name on the broker, which no device can have."""
 
 
 @lru_cache(maxsize=8)
