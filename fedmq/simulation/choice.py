@@ -32,6 +32,8 @@ def _from_run(folder: Path, timing_only: bool) -> tuple[Profile, config.Layer]:
     else:
         profile = fit_profile(run, config.resolve(layer).epochs)
         layer["devices"] = profile.size
+    if layer.get("per_round") == layer.get("clients"):
+        layer.pop("per_round", None)  # It meant all of them, also if there are now more or fewer.
     if timing_only and layer.pop("target_accuracy", None):
         layer["rounds"] = len(run.rounds)
     if "data_dir" in layer and not Path(layer["data_dir"]).exists():

@@ -168,7 +168,7 @@ def read_profile(path: Path) -> Profile:
     except ValueError as error:
         raise InputError(f"The profile {path} is not valid TOML: {error}.") from None
     if (version := values.pop("format", FORMAT)) != FORMAT:
-        raise InputError(f"{path} has format {version!r}, which needs a newer fedmq.")
+        raise InputError(f"{path} has format {version!r}, and this fedmq reads {FORMAT}.")
     try:
         return Profile.model_validate(values)
     except ValidationError as error:

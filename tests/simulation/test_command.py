@@ -56,19 +56,21 @@ def test_a_simulated_run_repeats_from_its_folder_in_another_process(simulated, t
 
 
 def test_what_if_is_one_command_on_a_real_run(real, tmp_path):
-    changes = ["--epochs=5", "--link=wifi", "--timing-only"]
-    fedmq("simulate", "--profile", real, *changes, "--out", tmp_path)
+    changes = ["--algorithm=echo", "--set=algorithm.parameters=25000", "--link=wifi"]
+    fedmq("simulate", "--profile", real, *changes, "--timing-only", "--out", tmp_path)
     (run,), profile = read_runs(tmp_path), read_profile(tmp_path / "profile.toml")
     assert [len(one.jobs) for one in run.rounds] == [4, 4]
+    assert rounds(tmp_path)[0]["bytes_up"] == approx(4 * 100_000, rel=0.01)
     assert {job.link for job in run.jobs} == {"wifi"}
     assert list(run.devices) == [device.name for device in profile.devices]
     assert "device_timeout = 20" in (tmp_path / "config.toml").read_text()
 
 
-def test_another_algorithm_takes_its_own_settings(simulated, tmp_path):
-    echo = ["--algorithm=echo", "--set=algorithm.parameters=25000", "--timing-only"]
-    fedmq("simulate", "--profile", simulated, *echo, "--out", tmp_path)
-    assert rounds(tmp_path)[0]["bytes_up"] == approx(4 * 100_000, rel=0.01)
+def test_a_run_of_all_clients_stays_one_when_their_number_changes(tmp_path):
+    simulate(tmp_path, pis(2), ECHO)
+    profile, defaults = choose_profile(str(tmp_path), timing_only=True)
+    (record,) = simulate(tmp_path / "more", profile, defaults | {"clients": 5})
+    assert record["reported"] == 5
 
 
 def test_timing_only_keeps_the_times_and_leaves_no_model(tmp_path):
