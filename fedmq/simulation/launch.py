@@ -61,6 +61,7 @@ class Simulation:
 
     async def serve(self, observer: Observer) -> Summary:
         SIMULATED_FROM.set(time.time() - now())
+        await asyncio.sleep(0.001)  # No real clock reads 0, which the server takes for "not yet".
         keep_freed_memory()
         with ExitStack() as stack:
             stack.enter_context(limited_threads(1))
