@@ -11,6 +11,7 @@ from fedmq.processes import return_freed_memory
 
 # Loading torch takes a Pi many seconds, so a worker outwaits a long round's straggler.
 _IDLE_SECONDS = 600
+_TRIM_SECONDS = 3
 
 
 class WorkerPool:
@@ -31,6 +32,7 @@ class WorkerPool:
         self._slots = asyncio.Semaphore(size)
         self._all: set[WorkerProcess] = set()
         self._idle: dict[WorkerProcess, asyncio.TimerHandle] = {}
+        self._trim: asyncio.TimerHandle | None = None
         self._chores: set[asyncio.Task[None]] = set()
 
     async def __aenter__(self) -> Self:
@@ -95,6 +97,9 @@ class WorkerPool:
     def _park(self, worker: WorkerProcess) -> None:
         loop = asyncio.get_running_loop()
         self._idle[worker] = loop.call_later(_IDLE_SECONDS, self._retire, worker)
+        if self._trim:
+            self._trim.cancel()
+        self._trim = loop.call_later(_TRIM_SECONDS, return_freed_memory)
 
     def _retire(self, worker: WorkerProcess) -> None:
         self._idle.pop(worker).cancel()

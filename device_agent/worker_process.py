@@ -16,7 +16,7 @@ from device_agent import frames
 from device_agent.watchdog import Watchdog
 from fedmq.concurrency import cancel, race
 from fedmq.executors import Done, Work, WorkFailed
-from fedmq.processes import kill_child, start_child
+from fedmq.processes import POLITE_THREADS, kill_child, start_child
 from fedmq.protocol.messages import DETAIL_CHARACTERS
 
 _CANCEL_SECONDS = 2
@@ -24,9 +24,7 @@ _LAST_WORDS_SECONDS = 0.3
 _ENVIRONMENT = {
     # NumPy's pool would only take memory: torch has its own.
     "OPENBLAS_NUM_THREADS": "1",
-    # By default torch's threads spin for milliseconds while they wait for each other, which
-    # makes training many times slower as soon as anything else wants a core.
-    "GOMP_SPINCOUNT": "10000",
+    **POLITE_THREADS,
 }
 _SIGNAL_HINTS = {
     signal.SIGKILL: "most likely for want of memory",

@@ -20,8 +20,10 @@ async def race(main: Awaitable[T], *helpers: Awaitable[Any]) -> T:
         result: T = next(task for task in tasks if task in done).result()
         return result
     finally:
-        for task in tasks:  # One at a time, so that the helpers outlive the main one's clean-up.
-            await cancel([task])
+        try:
+            await cancel(tasks[:1])  # First, so that the helpers outlive its clean-up.
+        finally:
+            await cancel(tasks[1:])
 
 
 async def cancel(tasks: Iterable[asyncio.Future[Any]]) -> None:

@@ -9,6 +9,10 @@ import sys
 from contextlib import suppress
 from typing import Any
 
+POLITE_THREADS = {"GOMP_SPINCOUNT": "10000"}
+"""By default torch's threads spin for milliseconds while they wait for each other, which makes
+them many times slower as soon as anything else wants a core."""
+
 _PR_SET_PDEATHSIG = 1
 _libc = ctypes.CDLL(None)
 _prctl = _libc.prctl if sys.platform == "linux" else None

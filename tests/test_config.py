@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 
 from fedmq import config
 from fedmq.errors import InputError
+from fedmq.learning.datasets import BENCHMARKS
+from fedmq.settings import BENCHMARK_NAMES
 
 TEXT = """\
 # Étude: α = 0.5
@@ -74,6 +76,10 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, mark, encoding, newlin
 def test_a_mistake_in_a_file_is_named(tmp_path, content, why):
     with pytest.raises(InputError, match=why):
         settings_in(tmp_path / "job.toml", content)
+
+
+def test_the_benchmarks_names_are_those_of_the_catalogue():
+    assert set(BENCHMARK_NAMES) == set(BENCHMARKS)
 
 
 def test_a_later_layer_can_undo_alpha_and_another_algorithms_settings():

@@ -1,8 +1,9 @@
 """`fedmq run` and `fedmq server`."""
 
 import logging
+import os
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +43,7 @@ _SETTINGS = [
 ]
 
 
-def _takes_settings(command: _Command) -> _Command:
+def takes_settings(command: _Command) -> _Command:
     command = click.option(
         "--set",
         "assignments",
@@ -59,7 +60,7 @@ def _takes_settings(command: _Command) -> _Command:
 
 
 @click.command()
-@_takes_settings
+@takes_settings
 def run(**given: Any) -> None:
     """Train on this machine: a broker, a server and agents."""
     if not click.get_current_context().meta.get(VERBOSE):
@@ -68,24 +69,31 @@ def run(**given: Any) -> None:
 
 
 @click.command()
-@_takes_settings
+@takes_settings
 def server(**given: Any) -> None:
     """Train on the agents that connect to a broker."""
     _train(local=False, **given)
 
 
-def _train(local: bool, file: Path | None, assignments: list[str], **flags: Any) -> None:
+def given_settings(
+    file: Path | None, assignments: list[str], flags: Mapping[str, Any]
+) -> dict[str, Any]:
     from fedmq import config
+
+    typed = config.to_layer({name: value for name, value in flags.items() if value is not None})
+    # One layer, or --algorithm would drop what --set gives to that algorithm.
+    typed = {**config.read_assignments(assignments), **typed}
+    return config.merge(config.read_file(file) if file else {}, typed)
+
+
+def _train(local: bool, file: Path | None, assignments: list[str], **flags: Any) -> None:
     from fedmq.cli.display import Display
     from fedmq.cli.signals import Interrupted, run_until_signal
     from fedmq.launch import Launch
+    from fedmq.processes import POLITE_THREADS
 
-    layer = config.merge(
-        config.read_file(file) if file else {},
-        config.read_assignments(assignments),
-        config.to_layer({name: value for name, value in flags.items() if value is not None}),
-    )
-    launch = Launch(layer, local=local)
+    os.environ.update({**POLITE_THREADS, **os.environ})  # Before torch is imported.
+    launch = Launch(given_settings(file, assignments, flags), local=local)
     command = shlex.join(
         ["fedmq", "run" if local else "server", "--resume", "--out", str(launch.out)]
     )

@@ -38,6 +38,7 @@ class Corpus:
     test: Batches | None = None
     test_samples: Callable[[Path], Payload] | None = None
     first_batch: Batches | None = None
+    scored_on_devices: bool = False
 
 
 def read_corpus(plan: Plan, progress: datasets.Progress) -> Corpus:
@@ -46,7 +47,7 @@ def read_corpus(plan: Plan, progress: datasets.Progress) -> Corpus:
     if not plan.algorithm.needs_data:
         return Corpus(task, [], _nothing)
     if settings.data.private:
-        corpus = Corpus(task, [], _nothing)
+        corpus = Corpus(task, [], _nothing, scored_on_devices=not plan.file.load_test_data)
     elif task.benchmark:
         corpus = _benchmark(plan, task, task.benchmark.name, progress)
     else:

@@ -60,7 +60,7 @@ class Federation:
         self._evaluation = evaluation
         self._observer = observer
         self._introduce = introduce
-        self._test = corpus.test
+        self._test, self._scored_on_devices = corpus.test, corpus.scored_on_devices
         self._board = (
             TensorBoard(folder.path / "tensorboard") if settings.report.tensorboard else None
         )
@@ -164,7 +164,7 @@ class Federation:
             self._fleet,
             evaluator,
             self._progress,
-            on_devices=self._on_devices if private and not test_set else None,
+            on_devices=self._on_devices if self._scored_on_devices else None,
             admission=self._admission if private else None,
         )
 

@@ -50,6 +50,8 @@ class Run:
             self.plan = Plan.of(settings)
         self.settings = self.plan.settings
         self.resumable = False
+        self.evaluates = True
+        """False where nothing is learned, so that no score could mean anything."""
         self.introduce: Introduce | None = None
         """Called with the devices before they are first asked to run the user's code."""
         self._folder = folder
@@ -83,6 +85,8 @@ class Run:
             self._resumed = self._folder.checkpoints.newest_usable(len(self._records))
         with seeded(derive_seed(self.settings.seed, "data")):
             corpus = self._corpus = read_corpus(plan, downloading)
+            if not self.evaluates:
+                corpus.test, corpus.scored_on_devices = None, False
             shape_is_known = not (self.settings.data.private and self.settings.dataset)
             if plan.algorithm.needs_data and shape_is_known and not self._resumed:
                 self._start = Start.of(corpus.task)
