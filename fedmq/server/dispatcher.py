@@ -165,10 +165,11 @@ class Dispatcher:
             self.dispatch_soon()
 
     def _fail_if_away(self, device: RemoteDevice) -> None:
-        waiting = self._queues.get(device.name)
+        if not (waiting := self._queues.get(device.name)):
+            return
         away = self._services.uplink.clock - device.away_since
         gone = not device.present and away > self._services.settings.device_timeout
-        if waiting and (gone or device.excuse):
+        if gone or device.excuse:
             why = device.excuse or ("not heard from" if device.online else "offline")
             for job in list(waiting.values()):
                 self._finish(job, Setback(device.name, "absent", why))

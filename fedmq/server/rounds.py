@@ -155,7 +155,8 @@ class Rounds:
         due, deserted = now() + interval, False
         while True:
             await asyncio.sleep(1)
-            was_deserted, deserted = deserted, not dispatcher.present
+            was_deserted = deserted
+            deserted = not any(device.present for device in dispatcher.devices.values())
             if not dispatcher.jobs or (now() < due and deserted <= was_deserted):
                 continue
             interval = min(2 * interval, _LONGEST_REMINDER_SECONDS)
