@@ -107,6 +107,8 @@ class Assignment:
 
     async def _run(self) -> None:
         task = self.task
+        if task.kind == "cut":  # Its answer is samples, which are for this device alone.
+            raise WorkFailed("error", "a server cannot ask for a job of kind 'cut'")
         inputs = {name: await self._fetch(ref) for name, ref in task.inputs.items()}
         if task.shard:
             inputs["shard"] = await self._shard(task.shard, inputs)
