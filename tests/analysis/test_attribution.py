@@ -5,6 +5,7 @@ import asyncio
 import pytest
 from pytest import approx
 
+from device_agent import store
 from fedmq.algorithms import Offer
 from fedmq.algorithms.echo import Echo
 from fedmq.algorithms.registry import ALGORITHMS
@@ -15,6 +16,20 @@ from fedmq.simulation.network import Link
 from tests.analysis.stage import DAY, SETTINGS, Board, boards, check_phases
 
 DELAY = 4.0
+
+
+def holding_back(stage, seconds, chosen):
+    """No chunk of a chosen transfer passes until it is `seconds` old."""
+    held = {}
+
+    def fault(passage, message):
+        if not (chosen(passage) and isinstance(message, Chunk)):
+            return [0]
+        now = asyncio.get_running_loop().time()
+        until = held.setdefault(message.digest, now + seconds)
+        return [until - now + 1e-6 * len(stage.seen) if until > now else 0]
+
+    return fault
 
 
 def check_found(stage, run, phase, seconds=DELAY):
@@ -36,25 +51,18 @@ def check_found(stage, run, phase, seconds=DELAY):
 @pytest.mark.parametrize(
     "phase", ["queue", "start", "data", "decode", "train", "encode", "save", "call"]
 )
-def test_a_delay_on_the_device(stage, phase, ahead):
+def test_a_delay_on_the_device(stage, monkeypatch, phase, ahead):
+    monkeypatch.setattr(store, "_DEAR_SECONDS", 0)  # So that even these quick jobs are saved.
     check_found(stage, stage.perform(boards(Board({phase: DELAY}), ahead)), phase)
 
 
 @pytest.mark.parametrize("ahead", [0, DAY])
 @pytest.mark.parametrize("phase", ["download", "upload"])
 def test_a_delay_in_a_transfer(stage, phase, ahead):
-    held = {}
+    def ours(passage):
+        return passage.client == "pi-1" and passage.to_broker == (phase == "upload")
 
-    def hold_back(passage, message):
-        """No chunk of a transfer passes until it is DELAY old."""
-        ours = passage.client == "pi-1" and passage.to_broker == (phase == "upload")
-        if not (ours and isinstance(message, Chunk)):
-            return [0]
-        now = asyncio.get_running_loop().time()
-        until = held.setdefault(message.digest, now + DELAY)
-        return [until - now + 1e-6 * len(stage.seen) if until > now else 0]
-
-    stage.fault = hold_back
+    stage.fault = holding_back(stage, DELAY, ours)
     check_found(stage, stage.perform(boards(ahead=ahead)), phase)
 
 
@@ -103,8 +111,8 @@ def test_clients_that_outnumber_devices_queue(stage):
 
 
 def test_waiting_for_an_upload_slot_is_held_against_the_server(stage):
-    fleet = {f"pi-{n}": Board(link=Link(bytes_per_second=10_000)) for n in range(3)}
-    run = stage.perform(fleet, **{"fleet.transfers": 1})
+    stage.fault = holding_back(stage, 2, lambda passage: passage.topic.endswith("/upload"))
+    run = stage.perform(boards(), **{"fleet.transfers": 1})
     slots = sorted(job.phases()["slot"] for job in run.rounds[0].jobs)
     assert slots == approx([0, 2, 4], abs=0.3)
     assert "raise fleet.transfers" in " ".join(findings(Summary(run)))
