@@ -86,7 +86,8 @@ class Display(Observer):
             )
             say(
                 "in a file, run `mosquitto -c FILE` in place of this broker, and give server and "
-                f"agents --broker mqtt://THIS_HOST:{address.port}. Anyone on the LAN can join."
+                f"agents --broker mqtt://THIS_HOST:{address.port}. Anyone on the LAN can join; "
+                "`fedmq broker init` makes a broker with TLS and passwords."
             )
 
     def started(self, settings: Settings, devices: int, rounds_done: int) -> None:

@@ -98,6 +98,7 @@ class RemoteDevice:
         self._receiver = Receiver(self._endpoint, self._orders, services.upload_share)
         self._turn = 0
         self._previous: str | None = None
+        self._last_job: str | None = None
         self._ordered = 0.0
         self._attempt: _Attempt | None = None
 
@@ -176,6 +177,7 @@ class RemoteDevice:
         self._previous = outcome
         if self._attempt:
             self._stop_upload(self._attempt)
+            self._last_job = self._attempt.job.spec.id
         self._attempt = None
         self._turn += 1
 
@@ -223,7 +225,9 @@ class RemoteDevice:
         if not isinstance(report, JobReport):
             return
         if attempt is None or report.turn != self._turn:
-            if isinstance(report, Reply) and report.round != self._endpoint.status.round:
+            repeated = report.job == self._last_job  # It has not heard its next order yet.
+            outdated = report.round != self._endpoint.status.round
+            if isinstance(report, Reply) and outdated and not repeated:
                 self._endpoint.warnings.warn(
                     f"stale {self.name}",
                     f"{self.name}: its update was rejected, as it is for round {report.round}.",
