@@ -169,7 +169,7 @@ def check(model: type[M], values: Mapping[str, Any], section: str = "") -> M:
         return model.model_validate(values)
     except ValidationError as error:
         problem = error.errors()[0]
-    name = section + ".".join(map(str, problem["loc"]))
+    name = section + ".".join(part for part in problem["loc"] if isinstance(part, str))
     if problem["type"] == "extra_forbidden":
         raise unknown_name("setting", name, _names(model, section))
     if problem["type"] == "missing":

@@ -8,7 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_valida
 from fedmq.data_settings import DataSettings
 from fedmq.errors import InputError
 from fedmq.protocol import limits
-from fedmq.protocol.messages import Link
+from fedmq.protocol.messages import TIER_NAMES, Link
 from fedmq.protocol.topics import DEFAULT_PREFIX, check_prefix
 from fedmq.sources import is_file
 from fedmq.transport.address import Address
@@ -27,6 +27,12 @@ def _not_a_switch(value: Any) -> Any:
 def _split_at_commas(value: Any) -> Any:
     words = value if isinstance(value, list | tuple) else str(value).split(",")
     return [str(word).strip() for word in words if str(word).strip()]
+
+
+def _one_for_each_tier(value: Any) -> Any:
+    if len(values := _split_at_commas(value)) != len(TIER_NAMES):
+        raise ValueError("must be three numbers, for the large, the medium and the small tier")
+    return values
 
 
 Whole = Annotated[int, BeforeValidator(_not_a_switch)]
@@ -63,6 +69,8 @@ class TrainingSettings(Section):
     decay: Number = Field(default=0.995, gt=0, le=1)
     momentum: Number = Field(default=0, ge=0, lt=1)
     weight_decay: Number = Field(default=0, ge=0)
+    clip: Number | None = Field(default=None, gt=0)
+    flip: bool = False
     epoch_accuracy: bool = False
     initial_weights: Path | None = None
 
@@ -71,6 +79,36 @@ class TrainingSettings(Section):
         if self.momentum and self.optimizer != "sgd":
             raise InputError("training.momentum needs training.optimizer=sgd.")
         return self
+
+
+class TierSettings(Section):
+    """Each list is for the large, the medium and the small tier."""
+
+    widths: Annotated[list[Width], BeforeValidator(_one_for_each_tier)] = [1, 0.5, 0.2]
+    shares: Annotated[list[Share], BeforeValidator(_one_for_each_tier)] = [1, 1, 1]
+    measure: bool = False
+
+    @model_validator(mode="after")
+    def _in_order(self) -> Self:
+        if self.widths != sorted(self.widths, reverse=True):
+            raise InputError("tiers.widths must go from the widest to the narrowest.")
+        if not any(self.shares):
+            raise InputError("tiers.shares must have a share above 0.")
+        return self
+
+
+class PartitionSettings(Section):
+    scheme: Literal["equal", "survey"] = "equal"
+    pooled: bool = False
+    validation: Number = Field(default=0.15, ge=0, lt=0.5)
+    test: Number = Field(default=0.15, gt=0, lt=0.5)
+    max_samples: Whole | None = Field(default=None, ge=1)
+    public_samples: Whole | None = Field(default=None, ge=1)
+
+
+class EvaluationSettings(Section):
+    every: Whole = Field(default=1, ge=1)
+    patience: Whole | None = Field(default=None, ge=1)
 
 
 class FleetSettings(Section):
@@ -105,7 +143,9 @@ class Method(Section):
 
     algorithm: AlgorithmChoice = AlgorithmChoice()
     model: str | None = None
+    width: Width = 1
     dataset: str | None = Field(default=None, min_length=1)
+    public_dataset: str | None = Field(default=None, min_length=1)
     clients: Whole = Field(default=10, ge=1, le=1_000_000)
     per_round: Whole | None = Field(default=None, ge=1)
     epochs: Whole = Field(default=1, ge=1)
@@ -115,6 +155,8 @@ class Method(Section):
     noisy_clients: Whole = Field(default=0, ge=0)
     seed: Whole = Field(default=0, ge=0, lt=2**63)
     training: TrainingSettings = TrainingSettings()
+    tiers: TierSettings = TierSettings()
+    partition: PartitionSettings = PartitionSettings()
     data: DataSettings = DataSettings()
 
     @model_validator(mode="after")
@@ -143,6 +185,7 @@ class Settings(Method):
     out: Path | None = None
     resume: bool = False
     push: bool = False
+    evaluation: EvaluationSettings = EvaluationSettings()
     fleet: FleetSettings = FleetSettings()
     machine: MachineSettings = MachineSettings()
     report: ReportSettings = ReportSettings()

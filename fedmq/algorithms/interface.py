@@ -8,7 +8,7 @@ remembers belongs in that state.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Protocol, TypeVar
+from typing import Any, ClassVar, Literal, Protocol, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 from torch import nn
@@ -88,8 +88,18 @@ class Algorithm(BaseModel, ABC):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     needs_data: ClassVar[bool] = True
+    keeps_state: ClassVar[bool] = False
+    """Whether `device.state` lasts. Each client then stays on one device, and is scored there."""
+    uses_tiers: ClassVar[bool] = False
+    """Whether clients train models of unequal widths."""
+    public_on: ClassVar[Literal["server", "devices"] | None] = None
+    """Who needs the public set. The server always has it if the devices do."""
+    public_samples: ClassVar[int] = 1000
+    """Its size, unless `partition.public_samples` is set."""
     fixed_settings: ClassVar[Mapping[str, Any]] = {}
     """Settings of the run that the algorithm dictates."""
+    model_variants: ClassVar[Mapping[str, str]] = {}
+    """Built-in models that it takes in place of others."""
 
     def init(self, task: Task) -> Payload:
         """On the server: the state before round 1."""

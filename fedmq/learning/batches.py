@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
+from fedmq.errors import InputError
 from fedmq.protocol.codec import map_leaves
 
 
@@ -31,3 +33,20 @@ class TensorBatches:
     def take(self, rows: Tensor) -> tuple[Any, Tensor]:
         inputs = map_leaves(lambda values: values.index_select(0, rows), self.inputs)
         return inputs, self.targets.index_select(0, rows)
+
+
+@dataclass(frozen=True)
+class Flipped:
+    """Images, each mirrored left to right half the times that it is drawn."""
+
+    data: Batches
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def take(self, rows: Tensor) -> tuple[Any, Tensor]:
+        images, targets = self.data.take(rows)
+        if not isinstance(images, Tensor) or images.ndim != 4:
+            raise InputError("training.flip needs images; leave it out for this data.")
+        mirrored = torch.rand(len(rows), 1, 1, 1) < 0.5
+        return torch.where(mirrored, images.flip(3), images), targets

@@ -42,17 +42,30 @@ def seed_everything(seed: int, processor: torch.device) -> None:
     np.random.seed(seed % 2**32)
 
 
+class RandomState:
+    """The process's generators as they stand now, to go back to once others have drawn."""
+
+    def __init__(self) -> None:
+        cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []  # type: ignore[no-untyped-call]
+        self._saved = random.getstate(), np.random.get_state(), torch.get_rng_state(), cuda
+
+    def restore(self) -> None:
+        python, numpy, cpu, cuda = self._saved
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(cpu)
+        torch.cuda.set_rng_state_all(cuda)
+
+
 @contextmanager
 def seeded(seed: int, processor: torch.device | None = None) -> Iterator[None]:
-    """For the server, which may be running inside a user's program with random state of its own."""
-    states = torch.get_rng_state(), random.getstate(), np.random.get_state()
+    """Leaves the generators as they were, which may be a job's or a user's program's."""
+    before = RandomState()
     seed_everything(seed, processor or torch.device("cpu"))
     try:
         yield
     finally:
-        torch.set_rng_state(states[0])
-        random.setstate(states[1])
-        np.random.set_state(states[2])
+        before.restore()
 
 
 def keep_freed_memory() -> None:

@@ -1,5 +1,6 @@
 """What is learned: the model, its loss and optimizer, and how samples become its inputs."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,13 +11,16 @@ from fedmq.errors import InputError, unknown_name
 from fedmq.learning import measures
 from fedmq.learning.batches import Batches, TensorBatches
 from fedmq.learning.datasets import BENCHMARKS, Images
+from fedmq.learning.hardware import seeded
 from fedmq.learning.models import MODELS
 from fedmq.learning.optimizers import Optimizer, make_optimizer
 from fedmq.learning.payloads import Payload, Weights
 from fedmq.learning.pi_cnn import greyscale
 from fedmq.learning.recipe import Recipe
 from fedmq.learning.task_file import TaskFile, call, place_of
+from fedmq.learning.tiers import tiers_of
 from fedmq.learning.training import Tick, score
+from fedmq.seeds import derive_seed
 
 
 def to_samples(images: Images) -> Payload:
@@ -25,7 +29,7 @@ def to_samples(images: Images) -> Payload:
 
 
 class Task:
-    """An algorithm uses `model`, `weights`, `loss` and `optimizer`; the rest is the runtime's."""
+    """An algorithm uses `model`, `weights`, `loss`, `optimizer`, `classes` and `tiers`."""
 
     def __init__(
         self, recipe: Recipe, processor: torch.device, file: TaskFile | None = None
@@ -35,6 +39,7 @@ class Task:
         self.processor = processor
         self.file = file or TaskFile()
         self.benchmark = BENCHMARKS.get(self.method.dataset or "")
+        self.tiers = tiers_of(self.method.tiers)
         self.base: Weights = {}
         """Goes into each new model: the starting weights, or on a device their frozen part."""
         if self.method.model not in (None, *MODELS):
@@ -53,18 +58,36 @@ class Task:
             return (1 if self.method.model == "pi-cnn" else channels, height, width)
         return self.recipe.preprocessing.input_shape if self.recipe.preprocessing else None
 
-    def model(self, weights: Weights | None = None) -> nn.Module:
-        """A new model on this machine's processor, holding `weights` or the starting ones."""
-        model = self._build()
-        if weights is not None or self.base:
-            model.load_state_dict({**self.base, **(weights or {})}, strict=weights is not None)
+    def model(
+        self, weights: Weights | None = None, *, width: float = 1, head_width: float | None = None
+    ) -> nn.Module:
+        """A new model on this machine's processor, holding `weights` or the starting ones.
+
+        It has the share `width` of the full model's channels; in its head, `head_width` if given.
+        Every machine builds the same starting weights, and draws on nobody's random numbers.
+        """
+        with seeded(derive_seed(self.method.seed, "init"), self.processor):
+            scale = self.method.width
+            model = self._build(scale * width, head_width and scale * head_width)
+        base = self.base
+        if width != 1 or head_width:
+            base = {name: model.state_dict()[name] for name in frozen_names(model)}
+        if weights is not None or base:
+            model.load_state_dict({**base, **(weights or {})}, strict=weights is not None)
         return model.to(self.processor)
 
-    def _build(self) -> nn.Module:
+    def _build(self, width: float, head_width: float | None) -> nn.Module:
         schema, shape = self.recipe.preprocessing, self.input_shape
         outputs = schema.outputs if schema else len(self.classes or ()) or None
         if (build := self.file.build_model) and not self.method.model:
-            model = call(build, input_shape=shape, outputs=outputs)
+            if width != 1 and "width" not in inspect.signature(build).parameters:
+                raise InputError(
+                    f"{place_of(build)} takes no width, and a model of width {width:g} is needed; "
+                    "add that argument, or give every client the full model with "
+                    "--set tiers.widths=1,1,1."
+                )
+            widths = {"width": width, "head_width": head_width}
+            model = call(build, input_shape=shape, outputs=outputs, **widths)
             if not isinstance(model, nn.Module):
                 raise InputError(
                     f"{place_of(build)} returns {type(model).__name__}, not a torch.nn.Module."
@@ -72,7 +95,8 @@ class Task:
             return model
         if not (shape and outputs):
             raise InputError(f"{self.file.path} loads its own data, so it needs a build_model too.")
-        return MODELS[self.method.model or ("pi-cnn" if len(shape) == 3 else "mlp")](shape, outputs)
+        name = self.method.model or ("pi-cnn" if len(shape) == 3 else "mlp")
+        return MODELS[name](shape, outputs, width, head_width)
 
     def weights(self, model: nn.Module) -> Weights:
         """What travels of `model`: all but the parameters that do not train, on the CPU."""

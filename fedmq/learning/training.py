@@ -1,7 +1,7 @@
 """The one local training loop, and the scoring that goes with it."""
 
 import math
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -15,6 +15,8 @@ from fedmq.learning.optimizers import Optimizer
 
 Tick = Callable[[int], Awaitable[bool]]
 """Told the number of samples in each finished batch; answers whether to go on."""
+Gradients = Callable[[Any, Tensor], Awaitable[Tensor | float]]
+"""Given a batch's inputs and targets, fills in the gradients and returns the loss."""
 
 
 @dataclass(frozen=True)
@@ -36,11 +38,15 @@ async def fit(
     decay: float,
     tick: Tick,
     after_epoch: Callable[[int], Awaitable[None]] | None = None,
+    gradients: Gradients | None = None,
+    clip: float | None = None,
+    parts: Sequence[nn.Module] = (),
 ) -> Fitted:
     """Train `model` in place for `epochs`, or until `tick` returns False.
 
     Each whole epoch multiplies the learning rate by `decay`, then awaits `after_epoch` with the
-    number of epochs done. All randomness comes from torch's global generator.
+    number of epochs done. All randomness comes from torch's global generator. `gradients` replaces
+    the forward and backward pass. Each of `parts`, or else the model, is clipped on its own.
     """
     placement = _Placement.of(model)
     sizes = _batch_sizes(len(data), batch_size)
@@ -55,8 +61,13 @@ async def fit(
                 return Fitted(steps, mean_loss.value())
             inputs, targets = placement.batch(data, rows)
             optimizer.zero_grad()
-            batch_loss = loss(model(inputs), targets)
-            torch.autograd.backward(batch_loss)
+            if gradients:
+                batch_loss = await gradients(inputs, targets)
+            else:
+                batch_loss = loss(model(inputs), targets)
+                torch.autograd.backward(batch_loss)
+            for part in parts or [model]:
+                clip_gradients(part, clip)
             optimizer.step()
             steps += 1
             mean_loss.add(batch_loss, len(rows))
@@ -68,6 +79,11 @@ async def fit(
         if not going:
             break
     return Fitted(steps, mean_loss.value())
+
+
+def clip_gradients(model: nn.Module, norm: float | None) -> None:
+    if norm is not None:
+        nn.utils.clip_grad_norm_(model.parameters(), norm)
 
 
 async def score(

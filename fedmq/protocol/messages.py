@@ -1,13 +1,13 @@
 """Every message, and its encoding.
 
 Messages state how things stand, not what changed. The server repeats a device's current order
-(`Task` or `Release`) and the device repeats its current report (`Progress`, `Reply`, `Failure`
-or `Idle`) until the other side has moved on. Each new order has a higher `turn`, so a lost
-message is made up for and a duplicate or a late one is recognised.
+(`Task` or `Release`) and the device repeats its current report (`Progress`, `Call`, `Reply`,
+`Failure` or `Idle`) until the other side has moved on. Each new order has a higher `turn`, so a
+lost message is made up for and a duplicate or a late one is recognised.
 """
 
 import json
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 import msgpack
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -27,7 +27,10 @@ Channel = Annotated[int, Field(ge=0, lt=limits.CHANNELS)]
 Phase = Literal["download", "data", "queue", "train"]
 Cause = Literal["error", "crash", "hang", "transfer"]
 Link = Literal["ethernet", "wifi", "loopback", "other"]
+TierName = Literal["large", "medium", "small"]
 
+TIER_NAMES: tuple[TierName, ...] = get_args(TierName)
+MOST_KEPT_STATES = 32
 DETAIL_CHARACTERS = 4000
 MOST_LABELS = 32
 
@@ -124,6 +127,8 @@ class DeviceStatus(Presence):
     """Why it is not on the link that the server asks for."""
     board: Line | None = None
     labels: Annotated[list[Line], Field(max_length=MOST_LABELS)] = []
+    tier: TierName | None = None
+    """What its owner says that it can train."""
     python: Line | None = None
     torch: Line | None = None
     time: float | None = None
@@ -208,12 +213,29 @@ class Task(Order):
     """Where each shared blob is broadcast."""
     chunk_bytes: ChunkBytes
     timeout: Annotated[float, Field(ge=1)]
+    tier: TierName | None = None
+    state: Digest | None = None
+    """The version of the client's private state that the job starts from."""
+    keep: Annotated[list[Digest], Field(max_length=MOST_KEPT_STATES)] = []
+    """Other versions that a checkpoint may need."""
+    calls: bool = False
+    """Part of the job runs on the server, so it lasts no longer than this turn."""
 
 
 class Release(Order):
     """No job. Turn 0 only welcomes the device: it keeps what it holds from an earlier boot."""
 
     type: Literal["release"] = "release"
+
+
+class Return(Exchange):
+    """Answers the `Call` of the same number."""
+
+    type: Literal["return"] = "return"
+    number: Count
+    blob: BlobRef
+    seconds: Seconds = 0
+    """From the call's arrival, whole, to this answer."""
 
 
 class Idle(Exchange):
@@ -232,11 +254,24 @@ class Progress(JobReport):
     samples: Count = 0
 
 
+class Call(JobReport):
+    """Stands in for `Progress` while the job waits for the server's part of a step."""
+
+    type: Literal["call"] = "call"
+    number: Count
+    """From 1."""
+    blob: BlobRef
+    samples: Count = 0
+
+
 class Reply(JobReport):
     type: Literal["reply"] = "reply"
     blob: BlobRef
     samples: int
     steps: Count
+    calls: Count = 0
+    state: Digest | None = None
+    """The version of the client's private state that the job has left."""
     seconds: Annotated[dict[Token, Seconds], Field(max_length=16)] = {}
     notes: Annotated[list[Line], Field(max_length=8)] = []
 
@@ -278,8 +313,8 @@ _LANES = {
     Lane.BROADCAST: _by_type(Chunk),
     Lane.STATUS: _by_type(DeviceStatus),
     Lane.TELEMETRY: _by_type(Telemetry),
-    Lane.TASKS: _by_type(Task, Release, Want),
-    Lane.UPDATES: _by_type(Idle, Progress, Reply, Failure, Want),
+    Lane.TASKS: _by_type(Task, Release, Return, Want),
+    Lane.UPDATES: _by_type(Idle, Progress, Call, Reply, Failure, Want),
     Lane.DOWNLOAD: _by_type(Chunk),
     Lane.UPLOAD: _by_type(Chunk),
 }

@@ -39,6 +39,10 @@ class Corpus:
     test_samples: Callable[[Path], Payload] | None = None
     first_batch: Batches | None = None
     scored_on_devices: bool = False
+    held_out: Callable[[int, Path], Payload] | None = None
+    """A client's own "test" samples as they travel, and its "validation" ones if it has any."""
+    public: Callable[[Task], Payload] | None = None
+    """The public set as it travels. It waits for the task, as private data is agreed on late."""
 
 
 def read_corpus(plan: Plan, progress: datasets.Progress) -> Corpus:

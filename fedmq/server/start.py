@@ -3,11 +3,9 @@
 import logging
 from dataclasses import dataclass
 
-from fedmq.learning.hardware import seeded
 from fedmq.learning.model_file import start_from
 from fedmq.learning.payloads import Weights
 from fedmq.learning.task import Task, frozen_names, whole
-from fedmq.seeds import derive_seed
 
 log = logging.getLogger(__name__)
 
@@ -20,8 +18,7 @@ class Start:
 
     @classmethod
     def of(cls, task: Task) -> "Start":
-        with seeded(derive_seed(task.method.seed, "init"), task.processor):
-            model = task.model()
+        model = task.model()
         if (path := task.method.training.initial_weights) and (kept := start_from(path, model)):
             more = f" and {len(kept) - 1} more" if len(kept) > 1 else ""
             log.info("%s does not have %s%s, which start as they were built.", path, kept[0], more)
