@@ -37,6 +37,8 @@ def _one_for_each_tier(value: Any) -> Any:
 
 Whole = Annotated[int, BeforeValidator(_not_a_switch)]
 Number = Annotated[float, BeforeValidator(_not_a_switch)]
+Share = Annotated[Number, Field(ge=0)]
+Width = Annotated[Number, Field(gt=0, le=1)]
 Processor = Literal["auto", "cpu", "cuda"]
 
 
@@ -84,8 +86,8 @@ class TrainingSettings(Section):
 class TierSettings(Section):
     """Each list is for the large, the medium and the small tier."""
 
-    widths: Annotated[list[Width], BeforeValidator(_one_for_each_tier)] = [1, 0.5, 0.2]
-    shares: Annotated[list[Share], BeforeValidator(_one_for_each_tier)] = [1, 1, 1]
+    widths: Annotated[list[Width], BeforeValidator(_one_for_each_tier)] = [1.0, 0.5, 0.2]
+    shares: Annotated[list[Share], BeforeValidator(_one_for_each_tier)] = [1.0, 1.0, 1.0]
     measure: bool = False
 
     @model_validator(mode="after")
@@ -143,7 +145,7 @@ class Method(Section):
 
     algorithm: AlgorithmChoice = AlgorithmChoice()
     model: str | None = None
-    width: Width = 1
+    width: Width = 1.0
     dataset: str | None = Field(default=None, min_length=1)
     public_dataset: str | None = Field(default=None, min_length=1)
     clients: Whole = Field(default=10, ge=1, le=1_000_000)
