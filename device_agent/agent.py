@@ -16,6 +16,7 @@ from fedmq.protocol.messages import (
     Idle,
     Message,
     Release,
+    Return,
     ServerStatus,
     Task,
     Telemetry,
@@ -113,6 +114,8 @@ class Agent:
                 self._follow(message)
             case Task() | Release():
                 self._obey(message)
+            case Return() if self._job:
+                self._job.returned(message)
             case Chunk():
                 self._receiver.deliver(message)
             case Want():
@@ -225,7 +228,7 @@ class Agent:
 
     def _take(self, task: Task) -> None:
         job = self._job
-        if job and job.task.job == task.job and (job.task.turn == task.turn or not job.failure):
+        if job and job.continues_as(task):
             job.task = task
         else:
             self._drop_job()
@@ -247,8 +250,8 @@ class Agent:
         self._job = self._running = None
 
     def _upload(self, want: Want) -> None:
-        if (job := self._job) and job.answer and job.answer[1].digest == want.digest:
-            for chunk in answer(want, job.answer[1], job.task.chunk_bytes):
+        if (job := self._job) and job.outgoing and job.outgoing.digest == want.digest:
+            for chunk in answer(want, job.outgoing, job.task.chunk_bytes):
                 self.endpoint.send(self._topic(Lane.UPLOAD), chunk)
 
     @property

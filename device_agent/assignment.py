@@ -1,5 +1,6 @@
 """One job on a device, from fetching its inputs to holding its answer."""
 
+import asyncio
 import logging
 from collections import defaultdict
 from collections.abc import Callable
@@ -13,11 +14,13 @@ from fedmq.executors import Done, Executor, Work, Workers, WorkFailed
 from fedmq.protocol.messages import (
     DETAIL_CHARACTERS,
     BlobRef,
+    Call,
     Failure,
     JobReport,
     Phase,
     Progress,
     Reply,
+    Return,
     Shard,
     Task,
 )
@@ -58,6 +61,19 @@ class Assignment:
         self._samples = 0
         self._notes: list[str] = []
         self._bytes_before = receiver.bytes_received
+        self._calls = 0
+        self._request: Blob | None = None
+        self._returned: asyncio.Future[Return] | None = None
+
+    @property
+    def outgoing(self) -> Blob | None:
+        """What the server may ask for chunks of."""
+        return self.answer[1] if self.answer else self._request
+
+    def continues_as(self, task: Task) -> bool:
+        """Whether `task` asks for this very work, so that what is done of it counts."""
+        same_turn = (task.server, task.turn) == (self.task.server, self.task.turn)
+        return task.job == self.task.job and (same_turn or not (self.failure or task.calls))
 
     @property
     def worth_keeping(self) -> bool:
@@ -77,6 +93,9 @@ class Assignment:
                     "detail": _sendable(self.failure.detail)[-DETAIL_CHARACTERS:],
                 }
             )
+        if self._request:
+            call = {"number": self._calls, "blob": self._request.ref(), "samples": self._samples}
+            return Call.model_validate({**self._heading(), **call})
         fields = {**self._heading(), "phase": self._phase, "samples": self._samples}
         return Progress.model_validate(fields)
 
@@ -112,6 +131,8 @@ class Assignment:
         inputs = {name: await self._fetch(ref) for name, ref in task.inputs.items()}
         if task.shard:
             inputs["shard"] = await self._shard(task.shard, inputs)
+        if task.state and (state := await self._state(task.state)):
+            inputs["state"] = state
         self._enter("queue")
         done = await self._work(task.kind, inputs, self._training)
         self._enter("train")
@@ -121,22 +142,60 @@ class Assignment:
         )
         for phase, seconds in done.seconds.items():
             self._seconds[phase] += seconds
+        if self._calls:
+            self._seconds["call"] = max(0.0, self._seconds["call"] - self._seconds["serve"])
+        if done.state:
+            await self._resources.disk.run(self._save_state, done.state)
+            self._seconds["save"] = now() - self._phase_began
+            self._phase_began = now()
         reply = Reply.model_validate(
             {
                 **self._heading(),
                 "blob": done.blob.ref(),
                 "samples": done.samples,
                 "steps": done.steps,
+                "calls": self._calls,
+                "state": done.state and done.state.digest,
                 "seconds": {phase: round(seconds, 6) for phase, seconds in self._seconds.items()},
                 "notes": self._notes,
             }
         )
         if worth_saving(reply):
             await self._resources.disk.run(self._store.save_answer, task.run, reply, done.blob)
-            saving = {"save": round(now() - self._phase_began, 6)}
+            saving = {"save": round(self._seconds["save"] + now() - self._phase_began, 6)}
             reply = reply.model_copy(update={"seconds": {**reply.seconds, **saving}})
         self.answer = reply, done.blob
         log.debug("Finished job %s.", task.job)
+
+    async def _state(self, digest: str) -> Blob | None:
+        task, find = self.task, self._store.states.find
+        if (state := await self._resources.disk.run(find, task.run, task.client, digest)) is None:
+            note = f"the private state of client {task.client} is lost, so it starts afresh"
+            log.warning("This device reports that %s.", note)
+            self._notes.append(note)
+        return state
+
+    def _save_state(self, state: Blob) -> None:
+        task, states = self.task, self._store.states
+        states.keep_only(task.run, task.client, [task.state, *task.keep])
+        states.save(task.run, task.client, state)
+
+    async def _call(self, request: Blob) -> Blob:
+        self._calls += 1
+        self._request, self._returned = request, asyncio.Future()
+        self._changed()
+        returned = await self._returned
+        self._seconds["serve"] += returned.seconds
+        answer = await self._receiver.fetch(returned.blob, self.task.chunk_bytes, None)
+        self._request = None
+        return answer
+
+    def returned(self, message: Return) -> None:
+        task, waiting = self.task, self._returned
+        awaited = task.server, task.boot, task.turn, self._calls
+        given = message.server, message.boot, message.turn, message.number
+        if waiting and not waiting.done() and given == awaited:
+            waiting.set_result(message)
 
     def _training(self, samples: int) -> None:
         self._samples = samples
@@ -153,8 +212,17 @@ class Assignment:
     ) -> Done:
         task, resources = self.task, self._resources
         folders = resources.data_dir, self._store.jobs
-        work = Work(kind, task.client, task.seed, inputs, *folders, task.timeout, resources.allowed)
-        return await resources.workers.run(work, progress)
+        work = Work(
+            kind,
+            task.client,
+            task.seed,
+            inputs,
+            *folders,
+            task.timeout,
+            resources.allowed,
+            task.tier,
+        )
+        return await resources.workers.run(work, progress, self._call)
 
     async def _find(self, ref: BlobRef) -> Blob | None:
         if (found := self._store.find(ref)) is None:

@@ -1,4 +1,4 @@
-"""What an agent and its worker say to each other: msgpack maps, each after its length."""
+"""What an agent and its worker say to each other: msgpack frames, each after its length."""
 
 import struct
 from collections.abc import Mapping
@@ -15,31 +15,34 @@ LENGTH = struct.Struct("<Q")
 Frame = dict[str, Any]
 
 
-def pack(kind: str, fields: Mapping[str, Any] | None = None) -> bytes:
-    body = msgpack.packb([kind, fields or {}], default=_plain, unicode_errors="surrogateescape")
+def pack(job: int, kind: str, fields: Mapping[str, Any] | None = None) -> bytes:
+    body = msgpack.packb(
+        [job, kind, fields or {}], default=_plain, unicode_errors="surrogateescape"
+    )
     packed: bytes = LENGTH.pack(len(body)) + body
     return packed
 
 
-def unpack(body: bytes) -> tuple[str, Frame]:
-    kind, fields = msgpack.unpackb(body, unicode_errors="surrogateescape")
-    return kind, fields
+def unpack(body: bytes) -> tuple[int, str, Frame]:
+    job, kind, fields = msgpack.unpackb(body, unicode_errors="surrogateescape")
+    return job, kind, fields
 
 
 def to_work(fields: Frame) -> Work:
-    inputs = {name: _to_blob(blob) for name, blob in fields["inputs"].items()}
+    inputs = {name: to_blob(blob) for name, blob in fields["inputs"].items()}
     folders = {name: fields[name] and Path(fields[name]) for name in ("data_dir", "output_dir")}
     return Work(**{**fields, **folders, "inputs": inputs})
 
 
 def to_done(fields: Frame) -> Done:
-    return Done(**{**fields, "blob": _to_blob(fields["blob"])})
+    blobs = {name: fields[name] and to_blob(fields[name]) for name in ("blob", "state")}
+    return Done(**{**fields, **blobs})
 
 
 def _plain(value: Blob | Path) -> Any:
     return [value.digest, value.size, value.source] if isinstance(value, Blob) else str(value)
 
 
-def _to_blob(fields: list[Any]) -> Blob:
+def to_blob(fields: list[Any]) -> Blob:
     digest, size, source = fields
     return Blob(digest, size, Path(source) if isinstance(source, str) else source)

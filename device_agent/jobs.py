@@ -5,6 +5,7 @@ import os
 import traceback
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import cached_property
 from types import ModuleType
 
@@ -12,20 +13,23 @@ from torch import nn
 
 from fedmq import user_code
 from fedmq.algorithms import Algorithm, Device
+from fedmq.algorithms.device import Extras
 from fedmq.algorithms.registry import build_algorithm
 from fedmq.blobs import Blob
 from fedmq.concurrency import now
 from fedmq.errors import FedmqError
-from fedmq.executors import Done, Work, WorkFailed
+from fedmq.executors import Caller, Done, Work, WorkFailed
 from fedmq.learning import datasets, model_file, payloads
 from fedmq.learning.batches import Batches
-from fedmq.learning.hardware import choose_processor, seed_everything
+from fedmq.learning.capacity import time_tiers
+from fedmq.learning.hardware import RandomState, choose_processor, free_memory, seed_everything
 from fedmq.learning.own_data import private_parts, private_source
 from fedmq.learning.partition import noisy_clients, random_labels
 from fedmq.learning.payloads import Payload
 from fedmq.learning.recipe import Recipe
 from fedmq.learning.task import Task, to_samples, whole
 from fedmq.learning.task_file import TaskFile
+from fedmq.learning.tiers import FULL
 from fedmq.learning.training import Tick
 from fedmq.learning.trial import try_one_batch
 from fedmq.learning.userdata import DataError
@@ -33,11 +37,13 @@ from fedmq.settings import Processor
 
 log = logging.getLogger(__name__)
 
+_STATE_FORMAT = 1
 
-async def perform(work: Work, processor: Processor, tick: Tick) -> Done:
+
+async def perform(work: Work, processor: Processor, tick: Tick, call: Caller) -> Done:
     """Do `work`, or raise `WorkFailed` with what the server's owner needs to see."""
     try:
-        return await _Job(work, processor, tick).perform()
+        return await _Job(work, processor, tick, call).perform()
     except DataError as error:
         if str(error) != error.redacted:
             log.warning("%s", error)  # The value itself stays on this device.
@@ -49,8 +55,9 @@ async def perform(work: Work, processor: Processor, tick: Tick) -> Done:
 
 
 class _Job:
-    def __init__(self, work: Work, processor: Processor, tick: Tick) -> None:
+    def __init__(self, work: Work, processor: Processor, tick: Tick, call: Caller) -> None:
         self._work = work
+        self._caller = call
         self._tick = tick
         self._seconds: dict[str, float] = {}
         self._recipe = Recipe.model_validate(self._input("recipe"))
@@ -64,6 +71,7 @@ class _Job:
             "stage": self._stage,
             "describe": self._describe,
             "trial": self._trial,
+            "measure": self._measure,
             "train": self._train,
             "evaluate": self._evaluate,
             "compare": self._compare,
@@ -97,6 +105,12 @@ class _Job:
         await try_one_batch(self._task, data)
         return self._answer({"held_out": len(held_out or ())}, len(data or ()))
 
+    async def _measure(self) -> Done:
+        data, free = self._device().data, free_memory(self._task.processor)
+        with self._phase("train"):
+            speeds = await time_tiers(self._task, data, free, self._tick, now)
+        return self._answer({"samples_per_second": speeds})
+
     async def _train(self) -> Done:
         device, payload = self._device(), self._payload()
         with self._phase("train"):
@@ -105,42 +119,55 @@ class _Job:
         if not isinstance(result, dict):
             name = type(self._algorithm).__name__
             raise FedmqError(f"{name}.train returns {type(result).__name__}, not a dict.")
-        return self._answer(result, device.samples, device.steps, epochs=device.epochs)
+        self._seconds["train"] -= self._seconds.get("call", 0)
+        state = None
+        if self._algorithm.keeps_state:
+            with self._phase("encode"):
+                state = self._store({"format": _STATE_FORMAT, "state": device.state})
+        done = self._answer(result, device.samples, device.steps, epochs=device.epochs)
+        return replace(done, state=state)
 
     async def _evaluate(self) -> Done:
-        held_out, model = self._data[1], await self._predictor()
+        """On the validation part if there is one, and then on the test part as well."""
+        parts, model = self._input("held-out"), await self._predictor()
+        with self._phase("data"):
+            own = [parts[name] for name in ("validation", "test") if name in parts]
+            held_out: list[Batches | None] = [*map(self._task.batches, own)] or [self._data[1]]
         with self._phase("train"):
-            scores = await self._score(model)
-        return self._answer({"scores": scores}, len(held_out or ()))
+            scores = [await self._score(model, part) for part in held_out]
+        report = dict(zip(("scores", "test"), scores, strict=False))
+        return self._answer(report, len(held_out[0] or ()))
 
     async def _compare(self) -> Done:
         """The shared model against one with the same start and epochs, and only this data."""
         shared, device = await self._predictor(), self._device()
         with self._phase("train"):
-            scores = {"shared": await self._score(shared)}
+            scores = {"shared": await self._score(shared, self._data[1])}
             del shared
             alone = self._task.model(self._input("start")["weights"])
             for _ in range(self._input("start")["rounds"]):
                 await device.fit(alone)
-            scores["local"] = await self._score(alone)
+            scores["local"] = await self._score(alone, self._data[1])
         return self._answer(scores, len(self._data[1] or ()))
 
     async def _deliver(self) -> Done:
-        tensors = model_file.tensors_of(whole(await self._predictor()))
+        predictor = await self._predictor()
+        model = next(filter(self._task.built, predictor.modules()), predictor)
+        tensors = model_file.tensors_of(whole(model))
+        card = model_file.Card.of(self._recipe).model_copy(update=self._task.built(model))
         path = self._work.output_dir.parent / model_file.FILE_NAME
         if path.exists():  # Linked, not moved, so that there is a model at every moment.
             previous = path.with_stem("previous-model")
             previous.unlink(missing_ok=True)
             with suppress(OSError):
                 os.link(path, previous)
-        model_file.save_model(path, tensors, model_file.Card.of(self._recipe))
+        model_file.save_model(path, tensors, card)
         return self._answer({"path": str(path).encode(errors="replace").decode()})
 
     async def _predictor(self) -> nn.Module:
         return await self._algorithm.predictor(self._payload(), self._device())
 
-    async def _score(self, model: nn.Module) -> Payload:
-        held_out = self._data[1]
+    async def _score(self, model: nn.Module, held_out: Batches | None) -> Payload:
         return await self._task.score(model, held_out, self._tick) if held_out else {}
 
     @cached_property
@@ -167,7 +194,26 @@ class _Job:
         return self._task.batches(samples)
 
     def _device(self) -> Device:
-        return Device(self._task, self._work.client, self._work.seed, *self._data, self._tick)
+        work, task = self._work, self._task
+        with self._phase("decode"):
+            saved = self._input("state")
+        if saved.get("format", _STATE_FORMAT) != _STATE_FORMAT:
+            raise FedmqError("The client's state was saved by a newer fedmq than this agent's.")
+        extras = Extras(
+            task.tiers[work.tier] if work.tier else FULL,
+            saved.get("state", {}),
+            (lambda: task.batches(self._input("public"))) if "public" in work.inputs else None,
+            self._call,
+        )
+        return Device(task, work.client, work.seed, *self._data, self._tick, extras)
+
+    async def _call(self, request: Payload) -> Payload:
+        with self._phase("call"):
+            random_state = RandomState()  # Other jobs run meanwhile.
+            answer = await self._caller(Blob.of(payloads.encode(request)))
+            random_state.restore()
+            payload: Payload = payloads.load(answer)
+        return payload
 
     def _payload(self) -> Payload:
         with self._phase("decode"):

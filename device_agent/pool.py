@@ -1,17 +1,37 @@
 """Worker processes, kept warm between jobs and ended when idle."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Self
 
-from device_agent.worker_process import WorkerProcess
-from fedmq.concurrency import cancel
-from fedmq.executors import Done, Work, WorkFailed
+from device_agent.worker_process import Guest, WorkerProcess
+from fedmq.blobs import Blob
+from fedmq.concurrency import cancel, now
+from fedmq.executors import Caller, Done, Work, WorkFailed
 from fedmq.processes import return_freed_memory
 
 # Loading torch takes a Pi many seconds, so a worker outwaits a long round's straggler.
 _IDLE_SECONDS = 600
 _TRIM_SECONDS = 3
+
+
+@dataclass
+class _Stay:
+    """What a job holds."""
+
+    worker: WorkerProcess | None = None
+    guest: Guest | None = None
+    has_slot: bool = True
+    has_turn: bool = False
+
+    async def take_turn(self) -> float:
+        """Returns how long that took."""
+        assert self.worker
+        began = now()
+        self.has_turn = await self.worker.turn.acquire()
+        return now() - began
 
 
 class WorkerPool:
@@ -31,6 +51,10 @@ class WorkerPool:
         self._options = {"threads": threads, "processor": processor}
         self._slots = asyncio.Semaphore(size)
         self._all: set[WorkerProcess] = set()
+        self._guests: Counter[WorkerProcess] = Counter()
+        self._claimed: set[WorkerProcess | None] = set()
+        """By a job that holds a slot."""
+        self._starting = 0
         self._idle: dict[WorkerProcess, asyncio.TimerHandle] = {}
         self._trim: asyncio.TimerHandle | None = None
         self._chores: set[asyncio.Task[None]] = set()
@@ -52,15 +76,50 @@ class WorkerPool:
         for _ in range(self._size - len(self._all)):
             self._park(await self._start())
 
-    async def run(self, work: Work, progress: Callable[[int], None]) -> Done:
+    async def run(self, work: Work, progress: Callable[[int], None], call: Caller) -> Done:
+        """A job that waits for the server gives up its slot, and later takes turns with others."""
         await self._slots.acquire()
-        worker = None
+        stay, queued = _Stay(), 0.0
         try:
-            worker = self._take_idle() or await self._start()
+            worker = stay.worker = await self._choose()
+            await stay.take_turn()
+            guest = stay.guest = worker.admit(work, progress)
             progress(0)
-            return await worker.run(work, progress)
+            outcome = await worker.advance(guest, work)
+            while isinstance(outcome, Blob):
+                self._step_aside(stay)
+                answer = await call(outcome)
+                queued += await stay.take_turn()
+                outcome = await worker.advance(guest, answer)
         finally:
-            self._chore(asyncio.create_task(self._give_back(worker)))
+            self._chore(asyncio.create_task(self._give_back(stay)))
+        if "call" not in outcome.seconds:
+            return outcome
+        waits = {"call": max(0.0, outcome.seconds["call"] - queued), "queue": queued}
+        return replace(outcome, seconds={**outcome.seconds, **waits})
+
+    async def _choose(self) -> WorkerProcess:
+        worker = self._take_idle()
+        shared = [w for w in self._guests if w.usable and w not in self._claimed]
+        if worker is None and shared and len(self._guests) + self._starting >= self._size:
+            worker = min(shared, key=self._guests.__getitem__)
+        if worker is None:
+            self._starting += 1
+            try:
+                worker = await self._start()
+            finally:
+                self._starting -= 1
+        self._guests[worker] += 1
+        self._claimed.add(worker)
+        return worker
+
+    def _step_aside(self, stay: _Stay) -> None:
+        if stay.worker and stay.has_turn:
+            stay.worker.turn.release()
+        if stay.has_slot:
+            self._claimed.discard(stay.worker)
+            self._slots.release()
+        stay.has_turn = stay.has_slot = False
 
     def rest(self) -> None:
         for worker in list(self._idle):
@@ -83,16 +142,18 @@ class WorkerPool:
             self._retire(worker)
         return None
 
-    async def _give_back(self, worker: WorkerProcess | None) -> None:
+    async def _give_back(self, stay: _Stay) -> None:
         try:
-            if worker:
-                await worker.settle()
-                if worker.usable:
-                    self._park(worker)
-                else:
+            if worker := stay.worker:
+                if stay.guest:
+                    await worker.dismiss(stay.guest)
+                self._guests -= Counter([worker])
+                if not worker.usable:
                     await self._stop(worker)
+                elif worker not in self._guests:
+                    self._park(worker)
         finally:
-            self._slots.release()
+            self._step_aside(stay)
 
     def _park(self, worker: WorkerProcess) -> None:
         loop = asyncio.get_running_loop()

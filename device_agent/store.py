@@ -3,6 +3,7 @@
 cache/DIGEST       shards and other data that many jobs use, written once
 jobs/DIGEST*       the current job's blobs, whole or in part, if too large for memory
 jobs/answer.json   its answer, if making or sending it again would be dear
+clients/           the clients' private states; see `client_states`
 """
 
 import os
@@ -13,6 +14,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
+from device_agent.client_states import ClientStates
 from fedmq.blobs import MEMORY_BYTES, Blob
 from fedmq.files import write_atomically
 from fedmq.protocol.messages import BlobRef, Reply
@@ -31,6 +33,7 @@ class Store:
     def __init__(self, folder: Path, shared_cache: Path | None = None) -> None:
         """`shared_cache` is a folder of blobs that someone else fills and vouches for."""
         self.jobs = folder / "jobs"
+        self.states = ClientStates(folder / "clients")
         self._cache = folder / "cache"
         self._answer = self.jobs / "answer.json"
         self._shared_cache = shared_cache
@@ -112,6 +115,8 @@ class Store:
 
 
 def worth_saving(reply: Reply) -> bool:
+    if reply.calls:  # Its other half is in the memory of the server.
+        return False
     return reply.blob.size > MEMORY_BYTES or reply.seconds.get("train", 0) >= _DEAR_SECONDS
 
 

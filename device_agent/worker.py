@@ -10,8 +10,10 @@ import socket
 import sys
 import threading
 import time
+from typing import Any
 
 from device_agent import frames
+from fedmq.blobs import Blob
 from fedmq.executors import Work, WorkFailed
 
 _REPORT_SECONDS = 0.2
@@ -25,62 +27,97 @@ class _Agent:
     """The other end of the socket. A thread listens, so it is heard in the middle of a job."""
 
     def __init__(self, connection: socket.socket) -> None:
-        self.jobs: queue.SimpleQueue[tuple[Work, threading.Event]] = queue.SimpleQueue()
+        self.frames: queue.SimpleQueue[tuple[int, str, frames.Frame]] = queue.SimpleQueue()
+        self.cancelled: set[int] = set()
         self._connection = connection
         threading.Thread(target=self._listen, daemon=True).start()
 
-    def send(self, kind: str, fields: frames.Frame | None = None) -> None:
-        self._connection.sendall(frames.pack(kind, fields))
+    def send(self, job: int, kind: str, fields: frames.Frame | None = None) -> None:
+        self._connection.sendall(frames.pack(job, kind, fields))
 
     def _listen(self) -> None:
-        cancelled = threading.Event()
         try:
             with self._connection.makefile("rb") as stream:
                 while head := stream.read(frames.LENGTH.size):
-                    kind, fields = frames.unpack(stream.read(*frames.LENGTH.unpack(head)))
-                    if kind == "work":
-                        cancelled = threading.Event()
-                        self.jobs.put((frames.to_work(fields), cancelled))
-                    else:
-                        cancelled.set()
+                    job, kind, fields = frames.unpack(stream.read(*frames.LENGTH.unpack(head)))
+                    if kind == "cancel":
+                        self.cancelled.add(job)
+                    self.frames.put((job, kind, fields))
+                    del fields
         finally:
             os._exit(0)  # The agent is gone, and nobody wants what is being trained.
 
 
-class _Progress:
-    def __init__(self, agent: _Agent, cancelled: threading.Event) -> None:
+class _Job:
+    """It runs until it ends or calls the server. Only then does the worker turn to another."""
+
+    def __init__(self, agent: _Agent, number: int, work: Work, processor: Any) -> None:
+        self.resting = asyncio.Event()
         self._agent = agent
-        self._cancelled = cancelled
+        self._number = number
         self._samples = 0
         self._reported = -_REPORT_SECONDS
+        self._answer: asyncio.Future[Blob | None] = asyncio.Future()
+        self.running = asyncio.create_task(self._run(work, processor))
 
-    async def tick(self, samples: int) -> bool:
-        if self._cancelled.is_set():
+    def resume(self, answer: Blob | None) -> None:
+        """With None, it is cancelled."""
+        self.resting.clear()
+        self._answer.set_result(answer)
+
+    async def _run(self, work: Work, processor: Any) -> None:
+        from device_agent.jobs import perform
+
+        try:
+            self._send("done", vars(await perform(work, processor, self._tick, self._call)))
+        except WorkFailed as failure:
+            self._send("failed", vars(failure))
+        except _Cancelled:
+            self._send("cancelled")
+        finally:
+            self.resting.set()
+
+    async def _tick(self, samples: int) -> bool:
+        if self._number in self._agent.cancelled:
             raise _Cancelled
         self._samples += samples
         if (now := time.monotonic()) - self._reported >= _REPORT_SECONDS:
             self._reported = now
-            self._agent.send("progress", {"samples": self._samples})
+            self._send("progress", {"samples": self._samples})
         return True
+
+    async def _call(self, request: Blob) -> Blob:
+        self._answer = asyncio.Future()
+        self._send("call", {"blob": request})
+        self.resting.set()
+        if (answer := await self._answer) is None:
+            raise _Cancelled
+        return answer
+
+    def _send(self, kind: str, fields: frames.Frame | None = None) -> None:
+        self._agent.send(self._number, kind, fields)
 
 
 async def _serve(agent: _Agent, options: frames.Frame) -> None:
     # Imported late, so that a crash while loading torch already leaves its Python stack.
-    from device_agent.jobs import perform
+    import device_agent.jobs  # noqa: F401
     from fedmq.learning.hardware import configure
 
     configure(options["threads"])
+    jobs: dict[int, _Job] = {}
     while True:
-        work, cancelled = agent.jobs.get()
-        try:
-            done = await perform(work, options["processor"], _Progress(agent, cancelled).tick)
-            agent.send("done", vars(done))
-            del done
-        except WorkFailed as failure:
-            agent.send("failed", vars(failure))
-        except _Cancelled:
-            agent.send("cancelled")
-        del work
+        number, kind, fields = agent.frames.get()
+        if kind == "work":
+            jobs[number] = _Job(agent, number, frames.to_work(fields), options["processor"])
+        elif number in jobs:
+            jobs[number].resume(frames.to_blob(fields["blob"]) if kind == "return" else None)
+        del fields
+        if number in jobs:
+            await jobs[number].resting.wait()
+            if jobs[number].running.done():
+                jobs.pop(number).running.result()
+        if kind == "cancel":
+            agent.cancelled.discard(number)
 
 
 def main() -> None:

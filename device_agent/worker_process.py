@@ -8,12 +8,14 @@ import socket
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import NoReturn
 
 import psutil
 
 from device_agent import frames
 from device_agent.watchdog import Watchdog
+from fedmq.blobs import Blob
 from fedmq.concurrency import cancel, race
 from fedmq.executors import Done, Work, WorkFailed
 from fedmq.processes import POLITE_THREADS, kill_child, start_child
@@ -32,6 +34,24 @@ _SIGNAL_HINTS = {
 }
 
 
+@dataclass
+class Guest:
+    """A job in a worker. Several may be there, all but one of them waiting for the server."""
+
+    number: int
+    watchdog: Watchdog
+    progress: Callable[[int], None]
+    running: bool = False
+    inbox: asyncio.Queue[tuple[str, frames.Frame]] = field(default_factory=asyncio.Queue)
+
+    async def last_frame(self) -> tuple[str, frames.Frame]:
+        while (frame := await self.inbox.get())[0] == "progress":
+            self.watchdog.batch_finished()
+            self.progress(frame[1]["samples"])
+        self.running = False
+        return frame
+
+
 class WorkerProcess:
     def __init__(
         self,
@@ -42,13 +62,14 @@ class WorkerProcess:
         self.pid = process.pid
         self._process = process
         self._writer = writer
-        self._frames: asyncio.Queue[tuple[str, frames.Frame]] = asyncio.Queue()
+        self.turn = asyncio.Lock()
+        self._guests: dict[int, Guest] = {}
+        self._admitted = 0
         self._stderr = b""
         self._readers = [
             asyncio.create_task(self._read_frames(reader)),
             asyncio.create_task(self._read_stderr()),
         ]
-        self._busy = False
         self._broken = False
 
     @classmethod
@@ -80,44 +101,52 @@ class WorkerProcess:
         except psutil.Error:
             return 0
 
-    async def run(self, work: Work, progress: Callable[[int], None]) -> Done:
+    def admit(self, work: Work, progress: Callable[[int], None]) -> Guest:
+        self._admitted += 1
+        guest = Guest(self._admitted, Watchdog(work.timeout), progress)
+        self._guests[guest.number] = guest
+        return guest
+
+    async def advance(self, guest: Guest, given: Work | Blob) -> Done | Blob:
+        """Start a job, or answer its call. Returns its end, or its next call. Hold `turn`."""
+        if self._broken:
+            raise await self._cause_of_death()
         self._stderr = b""
-        self._busy = True
-        self._writer.write(frames.pack("work", vars(work)))
-        watchdog = Watchdog(work.timeout)
-
-        def note(samples: int) -> None:
-            watchdog.batch_finished()
-            progress(samples)
-
-        kind, fields = await race(self._last_frame(note), self._watch(watchdog))
+        guest.running = True
+        if isinstance(given, Work):
+            self._writer.write(frames.pack(guest.number, "work", vars(given)))
+        else:
+            guest.watchdog.batch_finished()
+            self._writer.write(frames.pack(guest.number, "return", {"blob": given}))
+        kind, fields = await race(guest.last_frame(), self._watch(guest.watchdog))
+        if kind == "call":
+            return frames.to_blob(fields["blob"])
+        del self._guests[guest.number]
         if kind == "done":
             return frames.to_done(fields)
         if kind == "failed":
             raise WorkFailed(**fields)
         raise await self._cause_of_death()
 
-    async def settle(self) -> None:
+    async def dismiss(self, guest: Guest) -> None:
         """End a job that was abandoned. A worker that stops at its next batch stays warm."""
-        if self._busy and self.usable:
-            self._writer.write(frames.pack("cancel"))
+        if guest.number in self._guests and self.usable:
+            self._writer.write(frames.pack(guest.number, "cancel"))
+            guest.progress = lambda _: None
             try:
                 async with asyncio.timeout(_CANCEL_SECONDS):
-                    await self._last_frame(lambda _: None)
+                    if guest.running:
+                        await guest.last_frame()
             except TimeoutError:
                 self._broken = True
+        self._guests.pop(guest.number, None)
 
     async def stop(self) -> None:
+        self._broken = True
         kill_child(self._process)
         self._writer.close()
         await self._process.wait()
         await cancel(self._readers)
-
-    async def _last_frame(self, progress: Callable[[int], None]) -> tuple[str, frames.Frame]:
-        while (frame := await self._frames.get())[0] == "progress":
-            progress(frame[1]["samples"])
-        self._busy = False
-        return frame
 
     async def _watch(self, watchdog: Watchdog) -> NoReturn:
         while True:
@@ -161,9 +190,14 @@ class WorkerProcess:
         with suppress(asyncio.IncompleteReadError, OSError):
             while True:
                 (length,) = frames.LENGTH.unpack(await reader.readexactly(frames.LENGTH.size))
-                self._frames.put_nowait(frames.unpack(await reader.readexactly(length)))
+                self._deliver(*frames.unpack(await reader.readexactly(length)))
         self._broken = True
-        self._frames.put_nowait(("died", {}))
+        for guest in self._guests.values():
+            guest.inbox.put_nowait(("died", {}))
+
+    def _deliver(self, job: int, kind: str, fields: frames.Frame) -> None:
+        if guest := self._guests.get(job):
+            guest.inbox.put_nowait((kind, fields))
 
     async def _read_stderr(self) -> None:
         while self._process.stderr and (text := await self._process.stderr.read(2**16)):

@@ -8,7 +8,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from fedmq.algorithms import Algorithm, Device, Fleet, Mean, Missing, Offer, Reply, average
+    from fedmq.algorithms import (
+        Algorithm,
+        Device,
+        Fleet,
+        Mean,
+        Missing,
+        Offer,
+        Reply,
+        Service,
+        Tier,
+        average,
+    )
     from fedmq.algorithms.fedavg import FedAvg
     from fedmq.api import Result, load_model, train, train_async
     from fedmq.errors import FedmqError, InputError
@@ -30,7 +41,9 @@ __all__ = [
     "Reply",
     "Result",
     "Round",
+    "Service",
     "Task",
+    "Tier",
     "average",
     "load_model",
     "train",

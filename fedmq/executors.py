@@ -5,7 +5,7 @@ processes implement them in a real run, and plain calls do on the virtual clock.
 """
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Protocol, Self, TypeVar
 
 from fedmq.blobs import Blob
-from fedmq.protocol.messages import Cause
+from fedmq.protocol.messages import Cause, TierName
 
 T = TypeVar("T")
 
@@ -57,6 +57,7 @@ class Work:
     """Seconds without progress after which the worker counts as hung."""
     allowed: Sequence[str] = ()
     """The files and modules of code that the device's owner lets a job run."""
+    tier: TierName | None = None
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,12 @@ class Done:
     samples: int = 0
     steps: int = 0
     seconds: Mapping[str, float] = field(default_factory=dict)
+    state: Blob | None = None
+    """The client's private state, as the job leaves it."""
+
+
+Caller = Callable[[Blob], Awaitable[Blob]]
+"""Takes a call to the server, and brings back the answer."""
 
 
 class WorkFailed(Exception):
@@ -76,7 +83,7 @@ class WorkFailed(Exception):
 
 
 class Workers(Protocol):
-    async def run(self, work: Work, progress: Callable[[int], None]) -> Done:
+    async def run(self, work: Work, progress: Callable[[int], None], call: Caller) -> Done:
         """Do `work`, or raise `WorkFailed`.
 
         `progress` gets 0 when a worker takes the job, and then the samples done so far.

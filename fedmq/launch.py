@@ -88,6 +88,8 @@ class Launch:
             run = self._run = Run(self.settings, folder, Executors(*threads), observer)
             if self._saved:
                 resume.check_unchanged(self._saved, run.settings)
+                if pool and run.plan.algorithm.keeps_state:
+                    resume.check_no_device_is_left_out(self._saved, run.settings)
             if self.settings.push and not pool:
                 run.introduce = pusher(run.plan.own_code, self.settings)
             await run.prepare()
@@ -95,7 +97,8 @@ class Launch:
             agents = []
             if pool:
                 # A private run is a rehearsal, so what its devices end up with is worth seeing.
-                kept = (self.out / "devices").absolute() if self.settings.data.private else None
+                lasting = self.settings.data.private or run.plan.algorithm.keeps_state
+                kept = (self.out / "devices").absolute() if lasting else None
                 local = swarm(
                     local_devices(self.settings)[1],
                     self.address,

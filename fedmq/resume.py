@@ -43,5 +43,13 @@ def check_unchanged(saved: Settings, given: Settings) -> None:
         )
 
 
+def check_no_device_is_left_out(saved: Settings, given: Settings) -> None:
+    if given.devices < saved.devices:
+        raise InputError(
+            f"The run's {saved.devices} devices hold its clients' own models, so it cannot be "
+            f"resumed with --devices {given.devices}."
+        )
+
+
 def _values(settings: Settings) -> Mapping[str, Any]:
     return config.to_layer({**settings.model_dump(), "rounds": settings.round_limit})

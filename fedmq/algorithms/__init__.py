@@ -2,6 +2,18 @@
 
 from fedmq.algorithms.averaging import Mean, average
 from fedmq.algorithms.device import Device
-from fedmq.algorithms.interface import Algorithm, Fleet, Missing, Offer, Reply
+from fedmq.algorithms.interface import Algorithm, Fleet, Missing, Offer, Reply, Service
+from fedmq.learning.tiers import Tier
 
-__all__ = ["Algorithm", "Device", "Fleet", "Mean", "Missing", "Offer", "Reply", "average"]
+__all__ = [
+    "Algorithm",
+    "Device",
+    "Fleet",
+    "Mean",
+    "Missing",
+    "Offer",
+    "Reply",
+    "Service",
+    "Tier",
+    "average",
+]

@@ -1,15 +1,29 @@
 """A device as an algorithm sees it during one job."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
-from fedmq.learning.batches import Batches
+from fedmq.learning.batches import Batches, Flipped
 from fedmq.learning.optimizers import Optimizer
+from fedmq.learning.payloads import Payload
 from fedmq.learning.task import Task
-from fedmq.learning.training import Tick, fit
+from fedmq.learning.tiers import FULL, Tier
+from fedmq.learning.training import Gradients, Tick, fit
+
+
+@dataclass(frozen=True)
+class Extras:
+    """What the runtime supplies only to the algorithms that ask for it."""
+
+    tier: Tier = FULL
+    state: dict[str, Any] = field(default_factory=dict)
+    public: Callable[[], Batches] | None = None
+    call: Callable[[Payload], Awaitable[Payload]] | None = None
 
 
 class Device:
@@ -21,14 +35,21 @@ class Device:
         data: Batches | None,
         test_data: Batches | None,
         tick: Tick,
+        extras: Extras | None = None,
     ) -> None:
+        self._extras = extras or Extras()
         self.task = task
         self.client = client
+        self.tier = self._extras.tier
+        self.state = self._extras.state
+        """The client's private payload: empty at first, then as its last accepted job left it."""
         self.rng = np.random.default_rng(seed)
         """Seeded for this job, as torch's own generator is."""
         self.samples = 1 if data is None else len(data)
         """The reply's weight in an average."""
         self.steps = 0
+        self.epoch = 0
+        """The epochs that the latest `fit` has finished."""
         self.epochs: list[dict[str, float]] = []
         """Scores after each local epoch, if the run asks for them."""
         self._data = data
@@ -41,10 +62,26 @@ class Device:
             raise RuntimeError("an algorithm with needs_data = False has no data")
         return self._data
 
+    @cached_property
+    def public(self) -> Batches:
+        if self._extras.public is None:
+            raise RuntimeError('only an algorithm with public_on = "devices" has a public set')
+        return self._extras.public()
+
+    async def call(self, request: Payload) -> Payload:
+        """Have the offer's `serve` answer `request`. Other jobs may use the worker meanwhile."""
+        if self._extras.call is None:
+            raise RuntimeError("only a job whose offer has a serve can call the server")
+        return await self._extras.call(request)
+
     async def tick(self, samples: int) -> bool:
         """Report one step, and learn whether to go on. A loop of your own calls it each batch."""
         self.steps += 1
         return await self._tick(samples)
+
+    async def alive(self, samples: int = 0) -> bool:
+        """Report a batch that trained nothing, such as one of predictions."""
+        return await self._tick(0)
 
     async def fit(
         self,
@@ -52,30 +89,47 @@ class Device:
         *,
         optimizer: Optimizer | None = None,
         loss: Callable[[Any, Tensor], Tensor] | None = None,
+        gradients: Gradients | None = None,
+        parts: Sequence[nn.Module] = (),
+        clip: float | None = None,
+        data: Batches | None = None,
+        epochs: int | None = None,
     ) -> float:
-        """Train `model` on this client's data as the settings say. Returns the last mean loss."""
-        method = self.task.method
+        """Train `model` on this client's data as the settings say. Returns the last mean loss.
 
-        async def record_epoch(_: int) -> None:
-            scores = {}
-            for part, data in (("train", self._data), ("test", self._test_data)):
-                if data is not None and len(data):
-                    values = await self.task.score(model, data, self._alive)
-                    scores.update({f"{part}_{name}": value for name, value in values.items()})
-            self.epochs.append(scores)
+        `gradients` replaces the forward and backward pass, and each of `parts` is clipped on its
+        own. The other arguments override the task and the settings.
+        """
+        method = self.task.method
+        scored = method.training.epoch_accuracy and data is None and self.task.built(model)
+        data = self.data if data is None else data
+        self.epoch = 0
+
+        async def after_epoch(number: int) -> None:
+            self.epoch = number
+            if scored:
+                await self._score_epoch(model)
 
         fitted = await fit(
             model,
-            self.data,
+            Flipped(data) if method.training.flip else data,
             optimizer or self.task.optimizer(model),
             loss=loss or self.task.loss,
-            epochs=method.epochs,
+            epochs=method.epochs if epochs is None else epochs,
             batch_size=method.batch_size,
             decay=method.training.decay,
             tick=self.tick,
-            after_epoch=record_epoch if method.training.epoch_accuracy else None,
+            after_epoch=after_epoch,
+            gradients=gradients,
+            clip=clip or method.training.clip,
+            parts=parts,
         )
         return fitted.loss
 
-    async def _alive(self, _: int) -> bool:
-        return await self._tick(0)
+    async def _score_epoch(self, model: nn.Module) -> None:
+        scores = {}
+        for part, data in (("train", self._data), ("test", self._test_data)):
+            if data is not None and len(data):
+                values = await self.task.score(model, data, self.alive)
+                scores.update({f"{part}_{name}": value for name, value in values.items()})
+        self.epochs.append(scores)

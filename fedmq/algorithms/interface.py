@@ -14,10 +14,22 @@ from pydantic import BaseModel, ConfigDict
 from torch import nn
 
 from fedmq.algorithms.device import Device
+from fedmq.learning.batches import Batches
 from fedmq.learning.payloads import Payload, Weights
 from fedmq.learning.task import Task
+from fedmq.learning.tiers import Tier
 
 T = TypeVar("T")
+
+
+class Service(Protocol):
+    """The server's side of one job. Both methods run off the event loop, one at a time."""
+
+    def answer(self, request: Payload) -> Payload:
+        """Answer a `Device.call`. An exception rejects the job."""
+
+    def result(self) -> Payload:
+        """What is stored with the job's reply."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +41,10 @@ class Offer:
     personal: Payload = field(default_factory=dict)
     expect: Payload | None = None
     """A reply is rejected unless it has the names, shapes and types of this example."""
+    serve: Callable[[], Service] | None = None
+    """Called for each try at the job, once the device is at work. Only `gather` takes these."""
+    repeatable: bool = True
+    """False if the service changes what other jobs share, so that no stored reply will do."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +59,8 @@ class Reply:
     steps: int
     load: Callable[[], Payload] = field(repr=False)
     """Reads the payload. Call it inside `Fleet.compute`, in the step that got the reply."""
+    served: Callable[[], Payload] = field(default=dict, repr=False)
+    """Reads the result of the job's service, likewise."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +81,15 @@ class Fleet(Protocol):
     @property
     def clients(self) -> int: ...
 
+    @property
+    def task(self) -> Task: ...
+
+    @property
+    def public(self) -> Batches:
+        """The public set, if the algorithm asks for one. Use it inside `compute`."""
+
+    def tier(self, client: int) -> Tier: ...
+
     def sample(self) -> list[int]:
         """This round's `--per-round` clients, in order."""
 
@@ -79,7 +106,10 @@ class Fleet(Protocol):
         """The end of whichever submitted job ends first."""
 
     async def compute(self, function: Callable[..., T], /, *arguments: Any) -> T:
-        """Call `function` off the event loop. All tensor work on the server goes here."""
+        """Call `function` off the event loop. All tensor work on the server goes here.
+
+        Its random numbers depend only on the seed, the round and its place in the step.
+        """
 
 
 class Algorithm(BaseModel, ABC):
@@ -92,6 +122,8 @@ class Algorithm(BaseModel, ABC):
     """Whether `device.state` lasts. Each client then stays on one device, and is scored there."""
     uses_tiers: ClassVar[bool] = False
     """Whether clients train models of unequal widths."""
+    needs_width: ClassVar[bool] = False
+    """Whether it makes no sense with a model that has one width only."""
     public_on: ClassVar[Literal["server", "devices"] | None] = None
     """Who needs the public set. The server always has it if the devices do."""
     public_samples: ClassVar[int] = 1000
@@ -102,7 +134,7 @@ class Algorithm(BaseModel, ABC):
     """Built-in models that it takes in place of others."""
 
     def init(self, task: Task) -> Payload:
-        """On the server: the state before round 1."""
+        """On the server: the state before round 1. Raises `InputError` for an unfit model."""
         return {"weights": task.weights(task.model())}
 
     @abstractmethod
@@ -113,7 +145,11 @@ class Algorithm(BaseModel, ABC):
         """On the server: the models to evaluate and save, by name."""
         return {"model": state["weights"]}
 
-    def offer(self, state: Payload, client: int) -> Offer:
+    def exported_width(self, name: str, task: Task) -> float:
+        """On the server: a model that is named after a tier has that tier's width."""
+        return task.tiers[name].width if self.uses_tiers and name in task.tiers else 1
+
+    def offer(self, state: Payload, client: int, tier: Tier) -> Offer:
         """On the server: what `client` is sent to score the model on its data, or to keep it."""
         return Offer(shared={"weights": state["weights"]})
 

@@ -9,6 +9,7 @@ from fedmq.algorithms.centralised import Centralised
 from fedmq.algorithms.echo import Echo
 from fedmq.algorithms.fedavg import FedAvg
 from fedmq.algorithms.interface import Algorithm
+from fedmq.algorithms.private import Private
 from fedmq.errors import InputError, unknown_name
 from fedmq.settings import AlgorithmChoice
 
@@ -16,6 +17,7 @@ ENTRY_POINTS = "fedmq.algorithms"
 
 ALGORITHMS: dict[str, type[Algorithm]] = {
     "fedavg": FedAvg,
+    "private": Private,
     "echo": Echo,
     "centralised": Centralised,
     "centralized": Centralised,

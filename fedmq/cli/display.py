@@ -111,6 +111,8 @@ class Display(Observer):
         parts += _scores(
             {"accuracy": record.accuracy, "loss": record.loss, **(record.metrics or {})}
         )
+        if len(record.tiers or ()) > 1:
+            parts.append(f"({_by_tier(record.tiers or {})})")
         parts.append(f"{record.seconds:.2f} s")
         parts.append(f"down {filesize.decimal(record.bytes_down)}")
         parts.append(f"up {filesize.decimal(record.bytes_up)}")
@@ -128,6 +130,9 @@ class Display(Observer):
         if summary.delivered and (self._launch.settings.data.private or not self._local):
             example = next(iter(summary.delivered.values()))
             say(f"The model is on {_count(len(summary.delivered), 'device')}, as in {example}")
+        if best := summary.best:
+            tiers = f" ({_by_tier(best.tiers)})" if best.tiers else ""
+            say(f"Test accuracy at each client's best round: {best.accuracy:.1%}{tiers}")
         accuracy = "" if summary.accuracy is None else f" at {summary.accuracy:.1%} accuracy"
         say(
             f"Finished {_count(summary.rounds, 'round')} in {summary.elapsed_s:.1f} s{accuracy}. "
@@ -148,6 +153,10 @@ def _scores(scores: Mapping[str, float | None]) -> list[str]:
         for name, value in scores.items()
         if value is not None
     ]
+
+
+def _by_tier(accuracies: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {accuracy:.1%}" for name, accuracy in accuracies.items())
 
 
 def _count(number: int, noun: str) -> str:

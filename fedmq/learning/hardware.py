@@ -1,14 +1,18 @@
 """Set up torch for this machine, and choose where to compute."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Literal
+from dataclasses import dataclass
+from typing import Any, Generic, Literal, TypeVar
 
 import numpy as np
+import psutil
 import torch
 
 from fedmq.errors import InputError
+
+T = TypeVar("T")
 
 
 def configure(threads: int | None) -> None:
@@ -68,6 +72,19 @@ def seeded(seed: int, processor: torch.device | None = None) -> Iterator[None]:
         before.restore()
 
 
+@dataclass(frozen=True)
+class Seeded(Generic[T]):
+    """A function that draws its random numbers from `seed`."""
+
+    function: Callable[..., T]
+    seed: int
+    processor: torch.device
+
+    def __call__(self, *arguments: Any) -> T:
+        with seeded(self.seed, self.processor):
+            return self.function(*arguments)
+
+
 def keep_freed_memory() -> None:
     """Stop glibc from returning a step's buffers to the kernel, to be faulted in by the next.
 
@@ -75,6 +92,12 @@ def keep_freed_memory() -> None:
     this frees a large one. The block is never touched, so it costs nothing under any allocator.
     """
     torch.empty(16 << 20, dtype=torch.uint8)
+
+
+def free_memory(processor: torch.device) -> int:
+    if processor.type == "cuda":
+        return torch.cuda.mem_get_info()[0]
+    return psutil.virtual_memory().available
 
 
 def choose_processor(choice: Literal["auto", "cpu", "cuda"]) -> torch.device:

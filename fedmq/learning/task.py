@@ -1,8 +1,8 @@
 """What is learned: the model, its loss and optimizer, and how samples become its inputs."""
 
-import inspect
 from collections.abc import Mapping
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -42,6 +42,7 @@ class Task:
         self.tiers = tiers_of(self.method.tiers)
         self.base: Weights = {}
         """Goes into each new model: the starting weights, or on a device their frozen part."""
+        self._widths: WeakKeyDictionary[nn.Module, dict[str, Any]] = WeakKeyDictionary()
         if self.method.model not in (None, *MODELS):
             raise unknown_name("model", str(self.method.model), MODELS)
 
@@ -68,7 +69,9 @@ class Task:
         """
         with seeded(derive_seed(self.method.seed, "init"), self.processor):
             scale = self.method.width
-            model = self._build(scale * width, head_width and scale * head_width)
+            widths = {"width": scale * width, "head_width": head_width and scale * head_width}
+            model = self._build(scale * width, widths["head_width"])
+        self._widths[model] = widths
         base = self.base
         if width != 1 or head_width:
             base = {name: model.state_dict()[name] for name in frozen_names(model)}
@@ -76,11 +79,15 @@ class Task:
             model.load_state_dict({**base, **(weights or {})}, strict=weights is not None)
         return model.to(self.processor)
 
+    def built(self, model: nn.Module) -> Mapping[str, Any] | None:
+        """The widths of a model that came from `model`; None for a segment or a wrapper."""
+        return self._widths.get(model)
+
     def _build(self, width: float, head_width: float | None) -> nn.Module:
         schema, shape = self.recipe.preprocessing, self.input_shape
         outputs = schema.outputs if schema else len(self.classes or ()) or None
         if (build := self.file.build_model) and not self.method.model:
-            if width != 1 and "width" not in inspect.signature(build).parameters:
+            if width != 1 and not self.file.takes_width:
                 raise InputError(
                     f"{place_of(build)} takes no width, and a model of width {width:g} is needed; "
                     "add that argument, or give every client the full model with "

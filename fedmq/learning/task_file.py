@@ -35,6 +35,10 @@ class TaskFile:
         if module and not (self.build_model or self.load_data):
             raise InputError(f"{self.path} defines neither build_model nor load_data.")
 
+    @property
+    def takes_width(self) -> bool:
+        return not self.build_model or "width" in inspect.signature(self.build_model).parameters
+
 
 def call(function: Callable[..., Any], *arguments: Any, **offered: Any) -> Any:
     """Call a user's function with those of the `offered` values that it names."""

@@ -15,6 +15,10 @@ class Tier:
     """The share of the full model's channels that it has."""
 
 
+FULL = Tier("large", 1)
+"""Every client's, under an algorithm that has no tiers."""
+
+
 def tiers_of(settings: TierSettings) -> dict[str, Tier]:
     """From the widest to the narrowest."""
     pairs = zip(TIER_NAMES, settings.widths, strict=True)

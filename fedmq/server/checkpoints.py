@@ -14,6 +14,7 @@ from fedmq.files import write_atomically
 from fedmq.learning import payloads
 from fedmq.learning.payloads import Payload, Weights
 from fedmq.learning.userdata import Schema
+from fedmq.protocol.messages import TierName
 from fedmq.server.fleet import FleetState
 from fedmq.server.observer import Round
 
@@ -32,6 +33,7 @@ class Progress(BaseModel):
     record: Round | None = None
     """The round just finished, before its evaluation. None before round 1."""
     homes: dict[int, str] = {}
+    tiers: dict[int, TierName] = {}
     fleet: FleetState = FleetState()
     preprocessing: Schema | None = None
     code: list[str] = []

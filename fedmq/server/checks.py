@@ -60,6 +60,18 @@ def check_reply(blob: Blob, layout: Any) -> list[dict[str, float | None]]:
     return [finite_scores(scores) for scores in envelope.epochs]
 
 
+def check_request(request: Blob | Payload) -> Payload:
+    """Blocks. A call's payload, or what serving calls has made, if it is a finite mapping."""
+    try:
+        payload = payloads.load(request) if isinstance(request, Blob) else dict(request)
+    except ProtocolError as error:
+        raise Rejected(str(error)) from None
+    if not isinstance(payload, dict):
+        raise Rejected("it is not laid out as a call")
+    _check(payload, None, "")
+    return payload
+
+
 def _check(value: Any, layout: Any, path: str) -> None:
     """With `layout` None, any structure will do."""
     where = repr(path[:200]) if path else "it"

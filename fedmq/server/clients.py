@@ -3,16 +3,20 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import cycle
+from typing import Any
 
 import numpy as np
 
 from fedmq.blobs import digest_of
 from fedmq.learning import payloads
-from fedmq.learning.payloads import Weights
+from fedmq.learning.payloads import Payload, Weights
 from fedmq.learning.recipe import Recipe
-from fedmq.protocol.messages import BlobRef, Shard
+from fedmq.learning.task import Task
+from fedmq.learning.tiers import FULL, Tier
+from fedmq.protocol.messages import BlobRef, Shard, TierName
 from fedmq.server.corpus import Corpus
 from fedmq.server.spool import Spool
+from fedmq.server.states import StateVersions
 from fedmq.settings import Settings
 
 
@@ -24,6 +28,9 @@ class Clients:
         self.frozen: dict[str, BlobRef] = {}
         """What goes with every job that has weights."""
         self.homes: dict[int, str] = {}
+        self.tiers: dict[int, TierName] = {}
+        """Empty under an algorithm that has none."""
+        self.states = StateVersions()
         self._settings = settings
         self._spool = spool
         self._sizes = [len(rows) for rows in corpus.shards]
@@ -34,6 +41,11 @@ class Clients:
                 samples=spool.put_lasting(payloads.encode(corpus.samples(rows, spool.lasting))),
             )
             for rows in corpus.shards
+        ]
+        self._held_out = [
+            spool.put_lasting(payloads.encode(corpus.held_out(client, spool.lasting)))
+            for client in range(len(corpus.shards))
+            if corpus.held_out
         ]
         if corpus.test_samples and settings.training.epoch_accuracy:
             test = payloads.encode(corpus.test_samples(spool.lasting))
@@ -46,7 +58,25 @@ class Clients:
         told = recipe.model_dump(mode="json", exclude_defaults=True)
         self.inputs["recipe"] = self._spool.put_standing(payloads.encode(told))
         if frozen:
-            self.frozen = {"frozen": self._spool.put_lasting(payloads.encode(frozen), shared=True)}
+            self.frozen["frozen"] = self._spool.put_lasting(payloads.encode(frozen), shared=True)
+
+    def publish(self, public: Payload) -> None:
+        """Blocks. Has the public set reach each device once."""
+        self.frozen["public"] = self._spool.put_lasting(payloads.encode(public), shared=True)
+
+    def terms(self, client: int) -> dict[str, Any]:
+        """What a job says about its client."""
+        return {
+            "shard": self._shards[client] if self._shards else None,
+            "tier": self.tiers.get(client),
+            "state": self.states.current.get(client),
+        }
+
+    def held_out(self, client: int) -> dict[str, BlobRef]:
+        return {"held-out": self._held_out[client]} if self._held_out else {}
+
+    def tier(self, client: int, task: Task) -> Tier:
+        return task.tiers[self.tiers[client]] if self.tiers else FULL
 
     @property
     def count(self) -> int:
@@ -56,9 +86,6 @@ class Clients:
     def fingerprint(self) -> str:
         """Changes if any client's data on the server does."""
         return digest_of(shard.samples.digest.encode() for shard in self._shards)
-
-    def shard(self, client: int) -> Shard | None:
-        return self._shards[client] if self._shards else None
 
     def max_samples(self, client: int) -> int:
         return self._sizes[client] if self._sizes else self._settings.fleet.max_samples

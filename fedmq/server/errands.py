@@ -1,9 +1,9 @@
-"""Jobs besides training, each for one named device: describe, try, evaluate, compare, deliver."""
+"""Jobs besides training, for a device or a client: describe, try, measure, evaluate, deliver."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -16,18 +16,19 @@ from fedmq.server.jobs import Answer, Job, JobSpec, Setback
 from fedmq.server.offers import payload_of, write_offers
 from fedmq.server.spool import Spool
 
+K = TypeVar("K", str, int)
 T = TypeVar("T")
 
 _REPORT_BYTES = 16 * 1024 * 1024
 
 
 @dataclass
-class Reports(Generic[T]):
-    """By device."""
+class Reports(Generic[K, T]):
+    """By device, or by client."""
 
-    given: dict[str, T] = field(default_factory=dict)
-    samples: dict[str, int] = field(default_factory=dict)
-    failed: dict[str, Setback] = field(default_factory=dict)
+    given: dict[K, T] = field(default_factory=dict)
+    samples: dict[K, int] = field(default_factory=dict)
+    failed: dict[K, Setback] = field(default_factory=dict)
     bytes_down: int = 0
     bytes_up: int = 0
 
@@ -49,40 +50,62 @@ class Errands:
         shape: type[T],
         offer: Callable[[int], Offer] | None = None,
         extra: Mapping[str, BlobRef] | None = None,
-    ) -> Reports[T]:
+    ) -> Reports[str, T]:
         """Have each device act as its client in round `number`, and report something of `shape`.
 
         The caller tells of the failures.
         """
-        terms: Mapping[int, Mapping[str, Any]] = {}
-        if offer:
-            terms = await self.executor.run(
-                lambda: write_offers(
-                    {client: offer(client) for client in devices.values()}, self.spool
-                )
-            )
-        standing = {
-            **self.clients.inputs,
-            **(self.clients.frozen if offer else {}),
-            **(extra or {}),
-        }
+        offered = await self._write(offer, devices.values())
         jobs = {
-            name: Job(
-                JobSpec(
-                    run=self.run,
-                    kind=kind,
-                    client=client,
-                    sequence=number,
-                    round=number,
-                    device=name,
-                    inputs={**standing, **(terms[client]["inputs"] if offer else {})},
-                    max_bytes=_REPORT_BYTES,
-                    max_samples=self.max_samples,
-                ),
-                home=name,
-            )
+            name: self._job(kind, number, client, name, {**offered[client], **(extra or {})})
             for name, client in devices.items()
         }
+        return await self._run(jobs, shape)
+
+    async def ask_clients(
+        self, kind: str, number: int, shape: type[T], offer: Callable[[int], Offer]
+    ) -> Reports[int, T]:
+        """Likewise for every client, with its held-out data, on any device that it may be on."""
+        clients = self.clients
+        jobs = {
+            client: self._job(kind, number, client, clients.home(client), inputs)
+            for client, offered in (await self._write(offer, range(clients.count))).items()
+            for inputs in [{**offered, **clients.held_out(client)}]
+        }
+        return await self._run(jobs, shape)
+
+    async def _write(
+        self, offer: Callable[[int], Offer] | None, clients: Collection[int]
+    ) -> dict[int, dict[str, BlobRef]]:
+        if offer is None:
+            return {client: {} for client in clients}
+        terms = await self.executor.run(
+            lambda: write_offers({client: offer(client) for client in clients}, self.spool)
+        )
+        return {client: {**self.clients.frozen, **terms[client]["inputs"]} for client in clients}
+
+    def _job(
+        self, kind: str, number: int, client: int, home: str | None, inputs: Mapping[str, BlobRef]
+    ) -> Job:
+        # Before a device is admitted, its number is not yet a client's.
+        terms = {} if kind in ("describe", "trial") else self.clients.terms(client)
+        if kind == "deliver" and not self.clients.homes:
+            terms["shard"] = None
+        spec = JobSpec(
+            run=self.run,
+            kind=kind,
+            client=client,
+            sequence=number,
+            round=number,
+            device=home,
+            inputs={**self.clients.inputs, **inputs},
+            max_bytes=_REPORT_BYTES,
+            max_samples=self.max_samples,
+            **terms,
+        )
+        return Job(spec, home)
+
+    async def _run(self, jobs: Mapping[K, Job], shape: type[T]) -> Reports[K, T]:
         try:
             for job in jobs.values():
                 self.dispatcher.add(job)
@@ -92,8 +115,8 @@ class Errands:
         return await self.executor.run(_read, jobs, TypeAdapter(shape))
 
 
-def _read(jobs: Mapping[str, Job], shape: TypeAdapter[T]) -> Reports[T]:
-    reports = Reports[T]()
+def _read(jobs: Mapping[K, Job], shape: TypeAdapter[T]) -> Reports[K, T]:
+    reports = Reports[K, T]()
     for name, job in jobs.items():
         reports.bytes_down += job.bytes_down
         reports.bytes_up += job.bytes_up
@@ -104,5 +127,5 @@ def _read(jobs: Mapping[str, Job], shape: TypeAdapter[T]) -> Reports[T]:
             reports.given[name] = shape.validate_python(payload_of(outcome.blob))
             reports.samples[name] = outcome.samples
         except ValidationError:
-            reports.failed[name] = Setback(name, "rejected", "its report is malformed")
+            reports.failed[name] = Setback(outcome.device, "rejected", "its report is malformed")
     return reports

@@ -1,8 +1,8 @@
 """Scores each round from its checkpoint while the next one trains, and records it."""
 
 import asyncio
-from collections import deque
-from collections.abc import Callable
+from collections import Counter, deque
+from collections.abc import Callable, Mapping
 from statistics import fmean
 from typing import NoReturn
 
@@ -10,8 +10,8 @@ from fedmq.algorithms import Algorithm
 from fedmq.concurrency import run_without_loop
 from fedmq.executors import Executor
 from fedmq.learning.batches import Batches
-from fedmq.learning.hardware import seeded
 from fedmq.learning.task import Task
+from fedmq.server.exports import Export, exports
 from fedmq.server.observer import Round
 from fedmq.server.run_folder import RunFolder
 
@@ -20,46 +20,68 @@ _MOST_WAITING = 8
 
 
 class TestSet:
-    def __init__(self, task: Task, data: Batches, algorithm: Algorithm, folder: RunFolder) -> None:
+    def __init__(
+        self, task: Task, data: Batches, algorithm: Algorithm, folder: RunFolder, first: int
+    ) -> None:
+        """`first` is a round whose checkpoint is there."""
         self._task = task
         self._data = data
         self._algorithm = algorithm
         self._checkpoints = folder.checkpoints
-        # Built now: building draws on torch's one generator, which a step may be using later.
-        with seeded(0):
-            self._model = task.model()
+        # Built now: building borrows torch's one generator, which a step may be using later.
+        names = ["model", *task.tiers, *algorithm.export(self._checkpoints.load(first).state)]
+        widths = {algorithm.exported_width(name, task) for name in names}
+        self._models = {width: task.model(width=width) for width in widths}
 
-    def score(self, number: int) -> dict[str, float]:
-        """Blocks. Several models are scored by their mean."""
-        results = []
-        for weights in self._algorithm.export(self._checkpoints.load(number).state).values():
-            self._model.load_state_dict({**self._task.base, **weights})
-            results.append(run_without_loop(self._task.score(self._model, self._data)))
-        names = results[0] if results else ()
-        return {name: fmean(result[name] for result in results) for name in names}
+    def score(self, record: Round) -> Round:
+        """Blocks. Several models are scored by their mean, and a tier's counts for each client."""
+        checkpoint = self._checkpoints.load(record.round)
+        clients: Counter[str] = Counter(checkpoint.progress.tiers.values())
+        results = {
+            name: self._score(export)
+            for name, export in exports(self._algorithm, self._task, checkpoint).items()
+        }
+        tiered = {name: scores for name, scores in results.items() if clients[name]}
+        results, weights = tiered or results, [clients[name] for name in tiered] or None
+        means = {
+            measure: fmean([scores[measure] for scores in results.values()], weights)
+            for measure in next(iter(results.values()), ())
+        }
+        tiers = {name: s["accuracy"] for name, s in tiered.items() if "accuracy" in s}
+        return record.scored(means).model_copy(update={"tiers": tiers or None})
+
+    def _score(self, export: Export) -> Mapping[str, float]:
+        model = self._models[export.width]
+        model.load_state_dict({**model.state_dict(), **export.weights})
+        return run_without_loop(self._task.score(model, self._data))
 
 
 class Evaluator:
     def __init__(
         self,
         folder: RunFolder,
-        last: Round | None,
+        records: list[Round],
         test_set: TestSet | None,
         executor: Executor,
         recorded: Callable[[Round], None],
     ) -> None:
-        self.last = last
-        """The last line of `rounds.jsonl`."""
+        self.records = records
+        """The lines of `rounds.jsonl`."""
         self._folder = folder
         self._test_set = test_set
         self._executor = executor
         self._recorded = recorded
-        self._waiting: deque[Round] = deque()
+        self._waiting: deque[tuple[Round, bool]] = deque()
         self._changed = asyncio.Condition()
 
-    async def add(self, record: Round) -> None:
+    @property
+    def last(self) -> Round | None:
+        return self.records[-1] if self.records else None
+
+    async def add(self, record: Round, *, scored: bool) -> None:
+        """Record the next round, or the last one again."""
         async with self._changed:
-            self._waiting.append(record)
+            self._waiting.append((record, scored))
             self._changed.notify_all()
             await self._changed.wait_for(lambda: len(self._waiting) <= _MOST_WAITING)
 
@@ -71,15 +93,18 @@ class Evaluator:
         while True:
             async with self._changed:
                 await self._changed.wait_for(lambda: self._waiting)
-            self._recorded(await self._executor.run(self._record, self._waiting[0]))
+            self._recorded(await self._executor.run(self._record, *self._waiting[0]))
             async with self._changed:
                 self._waiting.popleft()
                 self._changed.notify_all()
 
-    def _record(self, record: Round) -> Round:
-        if self._test_set:
-            record = record.scored(self._test_set.score(record.round))
-        self._folder.add_round(record)
-        self.last = record
+    def _record(self, record: Round, scored: bool) -> Round:
+        if self._test_set and scored:
+            record = self._test_set.score(record)
+        if record.round > len(self.records):
+            self._folder.add_round(record)
+        else:
+            self._folder.write_rounds([*self.records[:-1], record])
+        self.records[record.round - 1 :] = [record]
         self._folder.checkpoints.keep(first=record.round - 1)
         return record

@@ -9,7 +9,6 @@ from fedmq.concurrency import race, wait_for
 from fedmq.errors import InputError
 from fedmq.executors import Executor
 from fedmq.learning.hardware import seeded
-from fedmq.learning.payloads import Weights
 from fedmq.protocol.messages import Result
 from fedmq.protocol.timing import SERVER_BEAT_SECONDS
 from fedmq.seeds import derive_seed
@@ -28,6 +27,7 @@ from fedmq.server.rounds import Rounds
 from fedmq.server.run_folder import RunFolder
 from fedmq.server.start import Start
 from fedmq.server.tensorboard import TensorBoard
+from fedmq.server.tiering import Tiering
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,6 @@ class Federation:
     ) -> None:
         """Blocks."""
         self.task = corpus.task
-        self.frozen: Weights = {}
         self.training_began = False
         self.delivered: dict[str, str] | None = None
         self.comparison: dict[str, Comparison] | None = None
@@ -69,20 +68,24 @@ class Federation:
         self._run = hub.endpoint.status.run
         self._clients = Clients(settings, corpus, folder.spool)
         shared = (self._run, self._clients, hub.dispatcher, folder.spool, executor)
-        self._fleet = ServerFleet(settings, *shared, observer)
+        self._public = corpus.public
+        self._fleet = ServerFleet(settings, self.task, *shared, observer)
         errands = Errands(*shared, settings.fleet.max_samples)
         self._admission = Admission(settings, errands)
-        self._on_devices = OnDevices(plan.algorithm, errands)
+        self._on_devices = OnDevices(plan.algorithm, errands, self._fleet.tier)
+        self._tiering = Tiering(settings.tiers, errands) if plan.algorithm.uses_tiers else None
 
     @property
-    def last(self) -> Round | None:
-        """The last line of `rounds.jsonl`."""
-        return self._evaluator.last if self._evaluator else None
+    def records(self) -> list[Round]:
+        """The lines of `rounds.jsonl`."""
+        return self._evaluator.records if self._evaluator else []
 
     def begin(self, start: Start | None) -> None:
         """Blocks. Writes the checkpoint before round 1."""
         if self._plan.algorithm.needs_data:
             start = start or Start.of(self.task)
+            for tier in self.task.tiers.values() if self._tiering else ():
+                self.task.model(width=tier.width)  # A model that cannot be narrowed says so now.
             self._folder.checkpoints.save_start(start.trained, start.frozen)
             self._adopt(start)
         with seeded(derive_seed(self._settings.seed, "state"), self.task.processor):
@@ -107,8 +110,11 @@ class Federation:
             log.warning("Your code has changed since the run began; it goes on with the new code.")
         self._progress = progress.model_copy(update={"code": self._code})
         self.task = self._plan.task(progress.preprocessing)
-        if self._settings.data.private:
+        algorithm = self._plan.algorithm
+        if self._settings.data.private or algorithm.keeps_state or algorithm.uses_tiers:
             self._clients.homes = dict(progress.homes)
+        self._clients.tiers = dict(progress.tiers)
+        self._clients.states.restore(progress.fleet.states, progress.fleet.earlier_states)
         if self._plan.algorithm.needs_data:
             self._adopt(Start(*self._folder.checkpoints.load_start()))
 
@@ -118,8 +124,15 @@ class Federation:
         return [code.digest for code in (recipe.task_code, recipe.algorithm_code) if code]
 
     def _adopt(self, start: Start) -> None:
-        self.task.base, self.frozen = {**start.trained, **start.frozen}, start.frozen
-        self._clients.brief(self.task.recipe, start.frozen)
+        self.task.base = {**start.trained, **start.frozen}
+        self._fleet.task, algorithm = self.task, self._plan.algorithm
+        # A client's own model starts on its device, which cannot build weights from a file.
+        loaded = algorithm.keeps_state and self._settings.training.initial_weights
+        self._clients.brief(self.task.recipe, self.task.base if loaded else start.frozen)
+        if self._public:
+            self._fleet.public_samples, self._public = self._public(self.task), None
+            if algorithm.public_on == "devices":
+                self._clients.publish(self._fleet.public_samples)
 
     async def train(self, records: list[Round]) -> None:
         """`records` are the lines of `rounds.jsonl` so far."""
@@ -149,11 +162,12 @@ class Federation:
         assert self._progress
         folder, algorithm, private = self._folder, self._plan.algorithm, self._settings.data.private
         records = records[: self._progress.round]
-        last = records[-1] if records else None
         folder.write_rounds(records)
         folder.checkpoints.keep(first=0, last=self._progress.round)
-        test_set = TestSet(self.task, self._test, algorithm, folder) if self._test else None
-        evaluator = Evaluator(folder, last, test_set, self._evaluation, self._recorded)
+        test_set = None
+        if self._test:
+            test_set = TestSet(self.task, self._test, algorithm, folder, self._progress.round)
+        evaluator = Evaluator(folder, records, test_set, self._evaluation, self._recorded)
         self._evaluator = evaluator
         return Rounds(
             self._settings,
@@ -166,6 +180,7 @@ class Federation:
             self._progress,
             on_devices=self._on_devices if self._scored_on_devices else None,
             admission=self._admission if private else None,
+            tiering=self._tiering,
         )
 
     def _recorded(self, record: Round) -> None:
@@ -186,15 +201,14 @@ class Federation:
             )
             if self._plan.own_code and not (settings.data.private or done):
                 devices = await self._admission.try_out(devices)
-            if settings.pin_clients and not settings.data.private:
-                await self._pin(rounds, devices)
+            await self._place(rounds, devices)
             shown = settings.model_copy(update={"clients": self._clients.count})
             self._observer.started(shown, len(devices), done)
             self.training_began = True
             await rounds.run()
         elif self._plan.delivers:
             await asyncio.sleep(SERVER_BEAT_SECONDS)  # For the devices that are there to speak up.
-        await rounds.evaluator.catch_up()
+        await rounds.evaluate_last()
         if self._plan.delivers and (number := rounds.progress.round):
             await self._hand_over(number)
             await self._compute(self._folder.spool.keep_only, rounds.progress.fleet.submitted)
@@ -221,11 +235,17 @@ class Federation:
             return await self._await_devices(patient=patient)  # They pause to install.
         return present
 
-    async def _pin(self, rounds: Rounds, devices: list[str]) -> None:
-        earlier = rounds.progress.homes
-        self._clients.pin(devices, earlier)
-        await self._compute(self._folder.write_homes, self._clients.homes)
-        if self._clients.homes != earlier:
+    async def _place(self, rounds: Rounds, devices: list[str]) -> None:
+        """Give the clients their homes and tiers, where they need them and have none."""
+        clients, tiering, earlier = self._clients, self._tiering, rounds.progress.homes
+        bound = self._plan.algorithm.keeps_state or (
+            tiering and not clients.tiers and tiering.depends_on(devices)
+        )
+        if (self._settings.pin_clients or bound) and not clients.homes:
+            clients.pin(devices, earlier)
+            await self._compute(self._folder.write_homes, clients.homes)
+        if moved := clients.homes != earlier:
             log.info("Staging each client's shard on its device, as clients.json lists them.")
             await self._fleet.stage()
+        if (tiering and await tiering.assign()) or moved:
             await rounds.checkpoint_homes()

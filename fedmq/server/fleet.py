@@ -6,7 +6,7 @@ import random
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from pydantic import BaseModel
@@ -15,6 +15,11 @@ from fedmq.algorithms import Missing, Offer, Reply
 from fedmq.concurrency import now
 from fedmq.errors import FedmqError
 from fedmq.executors import Executor
+from fedmq.learning.batches import Batches
+from fedmq.learning.hardware import Seeded
+from fedmq.learning.payloads import Payload
+from fedmq.learning.task import Task
+from fedmq.learning.tiers import Tier
 from fedmq.seeds import derive_seed
 from fedmq.server.clients import Clients
 from fedmq.server.dispatcher import Dispatcher
@@ -43,6 +48,9 @@ class FleetState(BaseModel):
 
     sequences: dict[int, int] = {}
     submitted: list[JobSpec] = []
+    states: dict[int, str] = {}
+    """The version of each client's private state."""
+    earlier_states: dict[int, str] = {}
 
 
 @dataclass
@@ -63,6 +71,7 @@ class ServerFleet:
     def __init__(
         self,
         settings: Settings,
+        task: Task,
         run: str,
         clients: Clients,
         dispatcher: Dispatcher,
@@ -70,6 +79,8 @@ class ServerFleet:
         executor: Executor,
         observer: Observer,
     ) -> None:
+        self.task = task
+        self.public_samples: Payload | None = None
         self.round = 0
         self.tally = Tally()
         self._settings = settings
@@ -85,25 +96,42 @@ class ServerFleet:
         self._one_finished = asyncio.Event()
         self._failures_in_a_row = 0
         self._avoided: Collection[int] = ()
-        self._draws = 0
+        self._draws = self._computations = 0
 
     @property
     def clients(self) -> int:
         return self._clients.count
 
+    @cached_property
+    def public(self) -> Batches:
+        if self.public_samples is None:
+            raise RuntimeError("only an algorithm that sets public_on has a public set")
+        return self.task.batches(self.public_samples)
+
+    def tier(self, client: int) -> Tier:
+        return self._clients.tier(client, self.task)
+
     def begin(self, number: int, avoided: Collection[int] = ()) -> None:
         """Start a try at round `number`, sampling the `avoided` clients last."""
         began = self.tally.began if number == self.round else None
         self.round, self.tally = number, Tally(began)
-        self._avoided, self._draws = avoided, 0
+        self._avoided, self._draws, self._computations = avoided, 0, 0
 
-    def state(self) -> FleetState:
-        submitted = [job.spec for job in self._submitted.values()]
-        return FleetState(sequences=dict(self._sequences), submitted=submitted)
+    def checkpoint(self) -> FleetState:
+        states = self._clients.states
+        earlier = states.checkpointed
+        states.checkpoint()
+        return FleetState(
+            sequences=dict(self._sequences),
+            submitted=[job.spec for job in self._submitted.values()],
+            states=states.checkpointed,
+            earlier_states=earlier,
+        )
 
     async def restore(self, state: FleetState) -> None:
         self.abandon()
         self._sequences = Counter(state.sequences)
+        self._clients.states.restore(state.states, state.earlier_states)
         self._follow(await self._start(state.submitted))
 
     def abandon(self) -> None:
@@ -120,7 +148,9 @@ class ServerFleet:
         return sorted(order[: self._settings.per_round])
 
     async def compute(self, function: Callable[..., T], /, *arguments: Any) -> T:
-        return await self._executor.run(function, *arguments)
+        self._computations += 1
+        seed = derive_seed(self._settings.seed, "compute", self.round, self._computations)
+        return await self._executor.run(Seeded(function, seed, self.task.processor), *arguments)
 
     async def gather(self, offers: Mapping[int, Offer]) -> list[Reply]:
         if not offers:
@@ -136,6 +166,8 @@ class ServerFleet:
         return replies
 
     async def submit(self, client: int, offer: Offer) -> None:
+        if offer.serve:
+            raise ValueError("an offer with a serve cannot outlast its step; give it to gather")
         self._follow(await self._offer({client: offer}))
 
     async def next(self) -> Reply | Missing:
@@ -166,10 +198,10 @@ class ServerFleet:
         if unknown := [client for client in offers if client not in range(self.clients)]:
             raise ValueError(f"there is no client {unknown[0]!r}")
         specs = []
-        for client, terms in (await self.compute(write_offers, offers, self._spool)).items():
+        for client, terms in (await self._executor.run(write_offers, offers, self._spool)).items():
             self._sequences[client] += 1
             specs.append(self._spec("train", client, self._sequences[client], terms))
-        jobs = await self._start(specs)
+        jobs = await self._start(specs, offers)
         self.tally.began = self.tally.began or now()
         self.tally.offered += len(jobs)
         self._observer.jobs_ended(self.round, self.tally.ended, self.tally.offered)
@@ -183,15 +215,20 @@ class ServerFleet:
             client=client,
             sequence=sequence,
             round=self.round,
-            shard=self._clients.shard(client),
+            keep=self._clients.states.needed(client),
             max_samples=self._clients.max_samples(client),
-            **{**terms, "inputs": inputs},
+            **{**self._clients.terms(client), **terms, "inputs": inputs},
         )
 
-    async def _start(self, specs: Sequence[JobSpec]) -> list[Job]:
+    async def _start(
+        self, specs: Sequence[JobSpec], offers: Mapping[int, Offer] | None = None
+    ) -> list[Job]:
         """A job that was answered before a crash or a retry gets that answer again."""
-        stored = await self.compute(lambda: [self._spool.load_answer(spec) for spec in specs])
-        jobs = [Job(spec, self._clients.home(spec.client)) for spec in specs]
+        made = [(spec, offers[spec.client] if offers else Offer()) for spec in specs]
+        stored = await self._executor.run(
+            lambda: [self._spool.load_answer(s) if o.repeatable else None for s, o in made]
+        )
+        jobs = [Job(spec, self._clients.home(spec.client), offer.serve) for spec, offer in made]
         for job, answer in zip(jobs, stored, strict=True):
             job.outcome.add_done_callback(partial(self._count, job.spec))
             if answer:
@@ -232,5 +269,10 @@ class ServerFleet:
         tally.reported += 1
         if outcome.epochs:
             tally.local_epochs[str(spec.client)] = outcome.epochs
-        load = partial(payload_of, outcome.blob)
-        return Reply(spec.client, outcome.device, spec.round, outcome.samples, outcome.steps, load)
+        if outcome.state:
+            self._clients.states.advance(spec.client, outcome.state)
+        counts = spec.round, outcome.samples, outcome.steps
+        served = partial(payload_of, outcome.served) if outcome.served else dict
+        return Reply(
+            spec.client, outcome.device, *counts, partial(payload_of, outcome.blob), served
+        )

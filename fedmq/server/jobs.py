@@ -2,16 +2,17 @@
 
 import asyncio
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from fedmq.algorithms import Service
 from fedmq.blobs import Blob
 from fedmq.protocol import limits
-from fedmq.protocol.messages import BlobRef, Cause, Shard
+from fedmq.protocol.messages import BlobRef, Cause, Shard, TierName
 
 
 class JobSpec(BaseModel):
@@ -33,12 +34,16 @@ class JobSpec(BaseModel):
     """What the reply's payload must look like; see `checks.layout_of`."""
     max_bytes: int = limits.BLOB_BYTES
     max_samples: int = 1
+    tier: TierName | None = None
+    state: str | None = None
+    """The version of the client's state that it starts from."""
+    keep: list[str] = []
 
     @cached_property
     def id(self) -> str:
         """Equal only for jobs with the same answer, so that a stored one can stand in."""
         parts = [self.run, *(f"{name}={ref.digest}" for name, ref in sorted(self.inputs.items()))]
-        parts += [self.device] if self.device else []
+        parts += filter(None, [self.device, self.tier, self.state])
         inputs = hashlib.sha256(" ".join(parts).encode()).hexdigest()[:12]
         return f"{self.kind}-{self.client}-{self.sequence}-{inputs}"
 
@@ -59,6 +64,9 @@ class Answer:
     epochs: list[dict[str, float | None]]
     bytes_down: int
     bytes_up: int
+    state: str | None = None
+    served: Blob | None = None
+    """The result of the job's service."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +87,7 @@ class Job:
     spec: JobSpec
     home: str | None
     """The only device that may take it, if its client cannot move."""
+    serve: Callable[[], Service] | None = None
     outcome: asyncio.Future[Answer | Setback] = field(default_factory=asyncio.Future)
     setbacks: list[Setback] = field(default_factory=list)
     bytes_down: int = 0

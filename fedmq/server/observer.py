@@ -8,6 +8,14 @@ from pydantic import BaseModel
 from fedmq.settings import Settings
 
 
+class ClientScores(BaseModel):
+    """A client's accuracy on its own two held-out parts."""
+
+    tier: str | None = None
+    validation: float
+    test: float
+
+
 class Round(BaseModel):
     """A finished round: one line of `rounds.jsonl`."""
 
@@ -25,6 +33,9 @@ class Round(BaseModel):
     """Scores besides accuracy and loss."""
     evaluated: int | None = None
     """The held-out samples that devices scored, where evaluation is federated."""
+    tiers: dict[str, float] | None = None
+    """The accuracy in each."""
+    clients: dict[str, ClientScores] | None = None
     local_epochs: dict[str, list[dict[str, float | None]]] | None = None
 
     def scored(self, scores: Mapping[str, float]) -> "Round":

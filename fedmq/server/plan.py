@@ -15,7 +15,7 @@ from fedmq.learning.recipe import Recipe
 from fedmq.learning.task import Task
 from fedmq.learning.task_file import TaskFile
 from fedmq.learning.userdata import Schema
-from fedmq.settings import DEFAULT_DATASET, AlgorithmChoice, Settings
+from fedmq.settings import DEFAULT_DATASET, AlgorithmChoice, Settings, TierSettings
 from fedmq.sources import check_reference
 
 
@@ -41,6 +41,10 @@ class Plan:
         }
         if filled["dataset"] in BENCHMARKS and not (given.model or file.build_model):
             filled["model"] = "pi-cnn"
+        if (model := filled.get("model") or given.model or "") in algorithm.model_variants:
+            filled["model"] = algorithm.model_variants[model]
+        if algorithm.uses_tiers:
+            filled["tiers"] = _tiers(given, algorithm, file)
         if not given.data.private:
             filled["per_round"] = given.per_round or given.clients
         settings = given.model_copy(update={**filled, **algorithm.fixed_settings})
@@ -91,6 +95,15 @@ def _dataset(settings: Settings, file: TaskFile) -> str | None:
             "the devices, add --set data.private=true."
         )
     raise unknown_name("data set", name, BENCHMARKS)
+
+
+def _tiers(given: Settings, algorithm: Algorithm, file: TaskFile) -> TierSettings:
+    defaults: dict[str, list[float]] = {}
+    if not (given.model or file.takes_width or algorithm.needs_width):
+        defaults["widths"] = [1.0, 1.0, 1.0]
+    if given.data.private or defaults:  # A device with its own data gets no narrow model by lot.
+        defaults["shares"] = [1.0, 0.0, 0.0]
+    return TierSettings(**defaults | given.tiers.model_dump(exclude_unset=True))
 
 
 def _check_fit(settings: Settings, algorithm: Algorithm) -> None:

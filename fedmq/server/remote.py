@@ -4,12 +4,16 @@ import asyncio
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from fedmq.blobs import Blob
 from fedmq.concurrency import now
 from fedmq.executors import Executor
+from fedmq.protocol.limits import CALL_BYTES
 from fedmq.protocol.messages import (
+    BlobRef,
+    Call,
     Chunk,
     DeviceStatus,
     Exchange,
@@ -18,6 +22,7 @@ from fedmq.protocol.messages import (
     Progress,
     Release,
     Reply,
+    Return,
     ServerStatus,
     Task,
     Want,
@@ -29,6 +34,7 @@ from fedmq.server.broadcast import Broadcast
 from fedmq.server.checks import Rejected, check_reply, check_samples
 from fedmq.server.choice import passed_over_by
 from fedmq.server.jobs import Answer, Job, Setback
+from fedmq.server.serving import Serving
 from fedmq.server.spool import Spool
 from fedmq.server.uplink import Uplink
 from fedmq.settings import FleetSettings
@@ -77,6 +83,8 @@ class _Attempt:
     bytes_down: int = 0
     restarts: int = 0
     upload: asyncio.Task[None] | None = None
+    """Takes in the reply, or a call."""
+    serving: Serving | None = None
 
 
 class RemoteDevice:
@@ -160,6 +168,7 @@ class RemoteDevice:
                 self._stop_upload(attempt)
                 attempt.restarts += 1
                 attempt.phase, attempt.bytes_down = "task", 0
+                attempt.serving = self._serving(attempt.job)
                 self._turn += 1
                 if attempt.restarts > _RESTARTS_IN_A_JOB:
                     self._end(Setback(self.name, "crash", "its agent keeps restarting"))
@@ -170,8 +179,12 @@ class RemoteDevice:
         self.status = status
 
     def assign(self, job: Job) -> None:
-        self._attempt = _Attempt(job, heard=self._clock, advanced=self._clock)
+        self._attempt = _Attempt(job, self._clock, self._clock, serving=self._serving(job))
         self._turn += 1
+
+    def _serving(self, job: Job) -> Serving | None:
+        seed = derive_seed(self._services.seed, "serve", job.spec.client, job.spec.sequence)
+        return Serving(job.serve, seed) if job.serve else None
 
     def release(self, outcome: str = "cancelled") -> None:
         self._previous = outcome
@@ -211,6 +224,10 @@ class RemoteDevice:
             channels=services.broadcast.channels_of(spec),
             chunk_bytes=services.chunk_bytes,
             timeout=services.settings.device_timeout,
+            tier=spec.tier,
+            state=spec.state,
+            keep=spec.keep,
+            calls=self.job.serve is not None,
         )
         self._endpoint.send(self._orders, task)
 
@@ -252,25 +269,66 @@ class RemoteDevice:
                 attempt.phase, attempt.samples = report.phase, report.samples
             case Failure():
                 self._end(Setback(self.name, report.cause, report.summary, report.detail))
+            case Call():
+                self._called(attempt, report)
             case Reply():
                 attempt.phase = "waiting to upload"
                 attempt.upload = self._endpoint.background.start(self._collect(attempt, report))
+
+    def _called(self, attempt: _Attempt, call: Call) -> None:
+        if (serving := attempt.serving) is None:
+            self._reject("it made a call that nothing serves")
+        elif call.number == serving.calls + 1:
+            attempt.samples = call.samples
+            attempt.upload = self._endpoint.background.start(self._serve(attempt, serving, call))
+        elif call.number == serving.calls:
+            self._return(serving, call)
+
+    async def _serve(self, attempt: _Attempt, serving: Serving, call: Call) -> None:
+        try:
+            if call.blob.size > CALL_BYTES:
+                raise Rejected(f"its call has {call.blob.size:,} bytes; lower --batch-size")
+            request = await self._fetch(attempt, call.blob, None)
+            attempt.phase, arrived = "being served", now()
+            serving.latest = await self._services.executor.run(serving.answer, request)
+        except (Rejected, WrongHash) as problem:
+            attempt.upload = None
+            self._reject(str(problem) or "it does not match its hash")
+            return
+        serving.calls, serving.seconds = call.number, now() - arrived
+        attempt.upload, attempt.phase, attempt.advanced = None, "download", self._clock
+        self._return(serving, call)
+
+    def _return(self, serving: Serving, call: Call) -> None:
+        if serving.latest:
+            message = Return(
+                server=call.server,
+                boot=call.boot,
+                turn=call.turn,
+                clock=now(),
+                number=call.number,
+                blob=serving.latest.ref(),
+                seconds=round(serving.seconds, 6),
+            )
+            self._endpoint.send(self._orders, message)
 
     def wanted(self, want: Want) -> None:
         """Send chunks, but only of the blobs that this device's job names."""
         if (attempt := self._attempt) is None:
             return
         services = self._services
-        for ref in attempt.job.spec.refs():
-            if ref.digest == want.digest:
-                attempt.heard, blob = self._clock, services.spool.blob(ref)
-                if want.shared and ref.shared:
-                    services.broadcast.publish(want, blob, services.chunk_bytes)
-                else:
-                    topic = self._endpoint.topics.device(self.name, Lane.DOWNLOAD)
-                    for chunk in answer(want, blob, services.chunk_bytes):
-                        self._endpoint.send(topic, chunk)
-                return
+        ref = next((ref for ref in attempt.job.spec.refs() if ref.digest == want.digest), None)
+        returned = attempt.serving.latest if attempt.serving else None
+        blob = services.spool.blob(ref) if ref else returned
+        if blob is None or blob.digest != want.digest:
+            return
+        attempt.heard = self._clock
+        if want.shared and ref and ref.shared:
+            services.broadcast.publish(want, blob, services.chunk_bytes)
+        else:
+            topic = self._endpoint.topics.device(self.name, Lane.DOWNLOAD)
+            for chunk in answer(want, blob, services.chunk_bytes):
+                self._endpoint.send(topic, chunk)
 
     def delivered(self, chunk: Chunk) -> None:
         if attempt := self._attempt:
@@ -284,17 +342,12 @@ class RemoteDevice:
             check_samples(reply.samples, int(job.spec.kind == "train"), job.spec.max_samples)
             if reply.blob.size > job.spec.max_bytes:
                 raise Rejected(f"it has {reply.blob.size:,} bytes, far more than its model")
-            async with services.upload_slots:
-                attempt.phase, attempt.advanced = "upload", self._clock
-                services.uploading += 1
-                try:
-                    path = services.spool.reply_path(job.spec, reply.blob.digest)
-                    blob = await self._receiver.fetch(reply.blob, services.chunk_bytes, path)
-                finally:
-                    services.uploading -= 1
+            if reply.calls != (served := attempt.serving.calls if attempt.serving else 0):
+                raise Rejected(f"it claims {reply.calls} calls, and {served} were served")
+            path = services.spool.reply_path(job.spec, reply.blob.digest)
+            blob = await self._fetch(attempt, reply.blob, path)
             attempt.phase = "being checked"
-            job.bytes_up += len(reply.blob.data or b"")
-            result = await services.executor.run(self._accept, job, reply, blob)
+            result = await services.executor.run(self._accept, job, reply, blob, attempt.serving)
         except (Rejected, WrongHash) as problem:
             attempt.upload = None
             self._reject(str(problem) or "it does not match its hash")
@@ -304,12 +357,24 @@ class RemoteDevice:
         attempt.upload = None
         self._end(result)
 
-    def _accept(self, job: Job, reply: Reply, blob: Blob) -> Answer:
-        epochs = check_reply(blob, job.spec.layout)
-        result = Answer(
-            self.name, blob, reply.samples, reply.steps, epochs, job.bytes_down, job.bytes_up
-        )
-        self._services.spool.save_answer(job.spec, result)
+    async def _fetch(self, attempt: _Attempt, ref: BlobRef, path: Path | None) -> Blob:
+        services = self._services
+        async with services.upload_slots:
+            attempt.phase, attempt.advanced = "upload", self._clock
+            services.uploading += 1
+            try:
+                blob = await self._receiver.fetch(ref, services.chunk_bytes, path)
+            finally:
+                services.uploading -= 1
+        attempt.job.bytes_up += len(ref.data or b"")
+        return blob
+
+    def _accept(self, job: Job, reply: Reply, blob: Blob, serving: Serving | None) -> Answer:
+        spool, epochs = self._services.spool, check_reply(blob, job.spec.layout)
+        served = spool.put_served(job.spec, serving.result()) if serving else None
+        counts = reply.samples, reply.steps, epochs, job.bytes_down, job.bytes_up
+        result = Answer(self.name, blob, *counts, reply.state, served)
+        spool.save_answer(job.spec, result)
         return result
 
     def check(self) -> None:

@@ -20,6 +20,8 @@ from fedmq.server.hub import Hub
 from fedmq.server.observer import Round
 from fedmq.server.on_devices import OnDevices
 from fedmq.server.run_folder import RunFolder
+from fedmq.server.standings import out_of_patience
+from fedmq.server.tiering import Tiering
 from fedmq.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -45,6 +47,7 @@ class Rounds:
     """Set where the devices score each round, as the server has nothing to score on."""
     admission: Admission | None
     """Set where a device that joins brings a new client."""
+    tiering: Tiering | None
 
     @property
     def unevaluated(self) -> range:
@@ -58,10 +61,23 @@ class Rounds:
             if record := checkpoint.progress.record:
                 await self._evaluate(record, checkpoint.state)
 
-    async def _evaluate(self, record: Round, state: Payload) -> None:
-        if self.on_devices:
+    async def evaluate_last(self) -> None:
+        """A run may stop between two evaluations, and its final model needs one."""
+        await self.evaluator.catch_up()
+        last = self.evaluator.last
+        if last and not self._is_due(last.round) and last.loss is None and last.evaluated is None:
+            checkpoint = await self.fleet.compute(self.folder.checkpoints.load, last.round)
+            await self._evaluate(last, checkpoint.state, anyway=True)
+            await self.evaluator.catch_up()
+
+    async def _evaluate(self, record: Round, state: Payload, *, anyway: bool = False) -> None:
+        due = anyway or self._is_due(record.round)
+        if self.on_devices and due:
             record = await race(self.on_devices.evaluate(record, state), self._remind(record.round))
-        await self.evaluator.add(record)
+        await self.evaluator.add(record, scored=due)
+
+    def _is_due(self, number: int) -> bool:
+        return number % self.settings.evaluation.every == 0 or number == self.settings.round_limit
 
     async def run(self) -> None:
         settings = self.settings
@@ -83,6 +99,7 @@ class Rounds:
             await self._checkpoint(record, state)
             await self._evaluate(record, state)
         self.fleet.abandon()
+        self.clients.states.restore(self.progress.fleet.states, self.progress.fleet.earlier_states)
 
     async def is_done(self) -> bool:
         settings, progress = self.settings, self.progress
@@ -90,6 +107,11 @@ class Rounds:
             return True
         if settings.max_minutes and progress.elapsed >= 60 * settings.max_minutes:
             return True
+        if patience := settings.evaluation.patience:
+            await self.evaluator.catch_up()
+            if out_of_patience(self.evaluator.records, patience):
+                log.info("The last %d evaluations were no better, so the run stops.", patience)
+                return True
         if settings.target_accuracy:
             await self.evaluator.catch_up()
             last = self.evaluator.last
@@ -99,8 +121,10 @@ class Rounds:
         return False
 
     async def checkpoint_homes(self) -> None:
-        """Add to the latest checkpoint where the clients now live."""
-        self.progress = self.progress.model_copy(update={"homes": dict(self.clients.homes)})
+        """Add to the latest checkpoint where the clients now live, and their tiers."""
+        homes, tiers = dict(self.clients.homes), dict(self.clients.tiers)
+        await self.fleet.compute(self.folder.write_homes, homes, tiers)
+        self.progress = self.progress.model_copy(update={"homes": homes, "tiers": tiers})
         checkpoints = self.folder.checkpoints
         state = (await self.fleet.compute(checkpoints.load, self.progress.round)).state
         await self.fleet.compute(checkpoints.save, Checkpoint(self.progress, state))
@@ -142,7 +166,8 @@ class Rounds:
         if self.admission and (admitted := await self.admission.admit_newcomers(number)):
             log.info("From round %d, the data of %s takes part.", number, _names(admitted))
             self.clients.enrol(admitted)
-            await self.fleet.compute(self.folder.write_homes, self.clients.homes)
+            if self.tiering:
+                await self.tiering.assign()
             await self.checkpoint_homes()
 
     def _unreachable(self) -> set[int]:
@@ -186,7 +211,7 @@ class Rounds:
         )
 
     async def _checkpoint(self, record: Round, state: Payload) -> None:
-        fleet, earlier = self.fleet.state(), self.progress.fleet
+        fleet, earlier = self.fleet.checkpoint(), self.progress.fleet
         progress = self.progress.model_copy(update={"record": record, "fleet": fleet})
 
         def save() -> None:

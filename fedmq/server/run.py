@@ -13,16 +13,17 @@ from fedmq.concurrency import race, run_without_loop
 from fedmq.errors import FedmqError, InputError
 from fedmq.executors import Executor
 from fedmq.learning.hardware import seeded
-from fedmq.learning.model_file import Card
 from fedmq.learning.trial import try_one_batch
 from fedmq.seeds import derive_seed
 from fedmq.server.checkpoints import Progress
 from fedmq.server.corpus import Corpus, read_corpus
+from fedmq.server.exports import files_of
 from fedmq.server.federation import Federation, Introduce
 from fedmq.server.hub import Hub
 from fedmq.server.observer import Observer, Round
 from fedmq.server.plan import Plan
 from fedmq.server.run_folder import RunFolder, Status, Summary
+from fedmq.server.standings import best_rounds
 from fedmq.server.start import Start
 from fedmq.settings import Settings
 from fedmq.transport.bus import Bus
@@ -168,14 +169,14 @@ class Run:
     def _write_results(self, status: Status, error: str | None) -> Summary:
         """The model that is saved is always that of the last line in `rounds.jsonl`."""
         federation = self._federation
-        last = federation.last if federation else None
+        records = federation.records if federation else []
+        last = records[-1] if records else None
         number, digest = last.round if last else 0, None
         try:
             if federation:
-                exported = self.plan.algorithm.export(self._folder.checkpoints.load(number).state)
-                models = {name: {**federation.frozen, **own} for name, own in exported.items()}
-                card = Card.of(federation.task.recipe) if self.plan.algorithm.needs_data else None
-                digest = self._folder.write_models(models, card)
+                checkpoint = self._folder.checkpoints.load(number)
+                models = files_of(self.plan.algorithm, federation.task, checkpoint)
+                digest = self._folder.write_models(models, checkpoint.progress.fleet.states)
         except Exception:
             if status == "finished":
                 raise
@@ -185,6 +186,8 @@ class Run:
             accuracy=last.accuracy if last else None,
             loss=last.loss if last else None,
             metrics=last.metrics if last else None,
+            tiers=last.tiers if last else None,
+            best=best_rounds(records),
             elapsed_s=last.elapsed_s if last else 0.0,
             model_sha256=digest,
             delivered=federation.delivered if federation else None,

@@ -20,9 +20,11 @@ from fedmq.learning.payloads import Weights, to_array
 from fedmq.server.checkpoints import Checkpoints
 from fedmq.server.observer import Comparison, Round
 from fedmq.server.spool import Spool
+from fedmq.server.standings import Best
 from fedmq.settings import Settings
 
 Status = Literal["finished", "stopped", "failed"]
+Models = Mapping[str, tuple[Weights, Card | None]]
 
 _CONTENTS = (
     config.FILE_NAME,
@@ -38,6 +40,8 @@ class Summary(BaseModel):
     accuracy: float | None
     loss: float | None
     metrics: dict[str, float | None] | None = None
+    tiers: dict[str, float] | None = None
+    best: Best | None = None
     elapsed_s: float
     model_sha256: str | None
     delivered: dict[str, str] | None = None
@@ -99,14 +103,15 @@ class RunFolder:
             file.flush()
             os.fsync(file.fileno())
 
-    def write_homes(self, homes: Mapping[int, str]) -> None:
-        text = json.dumps({"format": 1, "devices": homes}, indent=2)
+    def write_homes(self, homes: Mapping[int, str], tiers: Mapping[int, str] | None = None) -> None:
+        content = {"format": 1, "devices": homes, **({"tiers": tiers} if tiers else {})}
+        text = json.dumps(content, indent=2)
         write_atomically(self.path / "clients.json", [f"{text}\n".encode()])
 
-    def write_models(self, models: Mapping[str, Weights], card: Card | None = None) -> str:
-        """Returns the hash of their names, types, shapes and bytes."""
+    def write_models(self, models: Models, states: Mapping[int, str]) -> str:
+        """Returns the hash of their names, types, shapes and bytes, and of the clients' states."""
         digest = hashlib.sha256()
-        for name, weights in sorted(models.items()):
+        for name, (weights, card) in sorted(models.items()):
             tensors = tensors_of(weights)
             for key, tensor in tensors.items():
                 array = to_array(tensor)
@@ -117,11 +122,14 @@ class RunFolder:
                 path = self.path / "models" / f"{quote(name, safe='')}.safetensors"
                 path.parent.mkdir(exist_ok=True)
             save_model(path, tensors, card)
+        for client, state in sorted(states.items()):
+            digest.update(json.dumps([client, state]).encode())
         return digest.hexdigest()
 
     def write_summary(self, summary: Summary) -> None:
         text = json.dumps(
-            _present(summary, "metrics", "delivered", "comparison", "error"), indent=2
+            _present(summary, "metrics", "tiers", "best", "delivered", "comparison", "error"),
+            indent=2,
         )
         write_atomically(self._summary, [f"{text}\n".encode()])
 
@@ -132,7 +140,8 @@ class RunFolder:
 
 
 def _line(record: Round) -> bytes:
-    return f"{json.dumps(_present(record, 'metrics', 'evaluated', 'local_epochs'))}\n".encode()
+    fields = _present(record, "metrics", "evaluated", "tiers", "clients", "local_epochs")
+    return f"{json.dumps(fields)}\n".encode()
 
 
 def _present(model: BaseModel, *optional: str) -> dict[str, object]:

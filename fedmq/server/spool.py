@@ -3,6 +3,7 @@
     lasting/DIGEST          shards and other data for the whole run
     offers/DIGEST           what jobs are sent
     replies/JOB.DIGEST*     a reply, whole or in part
+    replies/JOB.served      what the server's side of the job has made
     replies/JOB.json        written once that reply has passed its checks
 
 Nothing is synced as it is written: what a power cut damages fails its hash and is made again.
@@ -15,7 +16,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
-from fedmq.blobs import Blob
+from fedmq.blobs import Blob, digest_of
 from fedmq.files import sync, write_atomically
 from fedmq.protocol.codec import Buffer
 from fedmq.protocol.limits import INLINE_BYTES
@@ -33,6 +34,8 @@ class _Receipt(BaseModel):
     epochs: list[dict[str, float | None]]
     bytes_down: int
     bytes_up: int
+    state: Digest | None = None
+    served: tuple[Digest, int] | None = None
 
 
 class Spool:
@@ -66,11 +69,17 @@ class Spool:
     def reply_path(self, job: JobSpec, digest: str) -> Path:
         return self._replies / f"{job.id}.{digest[:16]}"
 
+    def put_served(self, job: JobSpec, pieces: Sequence[Buffer]) -> Blob:
+        path = self.reply_path(job, "served")
+        write_atomically(path, pieces, durable=False)
+        return Blob(digest_of(pieces), sum(map(len, pieces)), path)
+
     def save_answer(self, job: JobSpec, answer: Answer) -> None:
         blob = answer.blob
         if isinstance(blob.source, bytes):
             write_atomically(self.reply_path(job, blob.digest), [blob.source], durable=False)
-        receipt = _Receipt(**vars(answer), digest=blob.digest, size=blob.size)
+        served = answer.served and (answer.served.digest, answer.served.size)
+        receipt = _Receipt(**vars(answer) | {"served": served}, digest=blob.digest, size=blob.size)
         path = self._replies / f"{job.id}.json"
         write_atomically(path, [receipt.model_dump_json().encode()], durable=False)
 
@@ -80,8 +89,10 @@ class Spool:
         except (FileNotFoundError, ValidationError):
             return None
         blob = Blob(receipt.digest, receipt.size, self.reply_path(job, receipt.digest))
-        fields = receipt.model_dump(exclude={"format", "digest", "size"})
-        return Answer(blob=blob, **fields) if blob.intact() else None
+        served = receipt.served and Blob(*receipt.served, self.reply_path(job, "served"))
+        fields = receipt.model_dump(exclude={"format", "digest", "size", "served"})
+        intact = blob.intact() and (served is None or served.intact())
+        return Answer(blob=blob, served=served, **fields) if intact else None
 
     def secure(self, jobs: Iterable[JobSpec]) -> None:
         """Make the offers of `jobs` survive a power cut, before a checkpoint names them."""

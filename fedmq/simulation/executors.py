@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 from device_agent.jobs import perform
-from fedmq.executors import Done, Work
+from fedmq.executors import Caller, Done, Work
 
 T = TypeVar("T")
 
@@ -28,7 +28,7 @@ class InlineWorkers:
     seconds_per_job: float = 0.0
     seconds_per_sample: float = 0.0
 
-    async def run(self, work: Work, progress: Callable[[int], None]) -> Done:
+    async def run(self, work: Work, progress: Callable[[int], None], call: Caller) -> Done:
         done = 0
 
         async def tick(samples: int) -> bool:
@@ -43,7 +43,7 @@ class InlineWorkers:
 
         progress(0)
         await asyncio.sleep(self.seconds_per_job)
-        return await perform(work, "cpu", tick)
+        return await perform(work, "cpu", tick, call)
 
     def rest(self) -> None:
         """There is no process to end."""

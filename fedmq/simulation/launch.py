@@ -17,15 +17,13 @@ from fedmq.concurrency import cancel, now, race
 from fedmq.errors import InputError
 from fedmq.files import write_atomically
 from fedmq.learning.hardware import keep_freed_memory, limited_threads
-from fedmq.learning.model_file import Card
-from fedmq.learning.payloads import Weights
 from fedmq.local_devices import local_devices
 from fedmq.protocol.messages import Telemetry
 from fedmq.protocol.topics import Topics
 from fedmq.server.observer import Observer
 from fedmq.server.plan import Plan
 from fedmq.server.run import Executors, Run
-from fedmq.server.run_folder import RunFolder, Summary
+from fedmq.server.run_folder import Models, RunFolder, Summary
 from fedmq.settings import BENCHMARK_NAMES, Settings
 from fedmq.simulation import timing_only as light
 from fedmq.simulation.executors import InlineExecutor
@@ -166,8 +164,8 @@ class _Folder(RunFolder):
         super().begin(settings.model_copy(update={"fleet": self._given.fleet}))
         write_atomically(saved, [self._profile])
 
-    def write_models(self, models: Mapping[str, Weights], card: Card | None = None) -> str:
-        return "" if self._timing_only else super().write_models(models, card)
+    def write_models(self, models: Models, states: Mapping[int, str]) -> str:
+        return "" if self._timing_only else super().write_models(models, states)
 
     def discard(self) -> None:
         super().discard()

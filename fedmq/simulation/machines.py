@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from fedmq.algorithms import Reply
 from fedmq.blobs import Blob
 from fedmq.concurrency import now, wait_for
-from fedmq.executors import Done, Work
+from fedmq.executors import Caller, Done, Work
 from fedmq.seeds import derive_seed
 from fedmq.server.observer import Round
 from fedmq.settings import Settings
@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 Charge = Callable[[int], Awaitable[None]]
 """Lets the time of so many samples pass."""
-Performer = Callable[[Work, Charge], Awaitable[Done]]
+Performer = Callable[[Work, Charge, Caller], Awaitable[Done]]
 
 MB = 1e6
 _BYTES_PER_PARAMETER = 4
@@ -48,7 +48,7 @@ class Machine:
         self._slowdowns: list[float] = []
         self._pace_changed = asyncio.Event()
 
-    async def run(self, work: Work, progress: Callable[[int], None]) -> Done:
+    async def run(self, work: Work, progress: Callable[[int], None], call: Caller) -> Done:
         profile, samples = self._profile, 0
         sent = sum(blob.size for key, blob in work.inputs.items() if key in ("shared", "personal"))
         each = profile.seconds_per_sample(self._settings.model, sent / _BYTES_PER_PARAMETER) or 0
@@ -69,8 +69,10 @@ class Machine:
             await self._spend(profile.seconds_per_job + warm_up)
             seconds = {"decode": await self._spend(profile.seconds_per_mb * sent / MB)}
             began = now()
-            done = await self._perform(work, charge)
-            seconds["train"] = now() - began
+            done = await self._perform(work, charge, call)
+            if "call" in done.seconds:
+                seconds["call"] = done.seconds["call"]
+            seconds["train"] = now() - began - seconds.get("call", 0)
             seconds["encode"] = await self._spend(profile.seconds_per_mb * done.blob.size / MB)
         return replace(done, seconds=seconds)
 
@@ -145,7 +147,7 @@ class ServerQueue:
                 self._reply_mb = argument.size / MB
                 return self._reply_mb * profile.check_seconds_per_mb
             if isinstance(argument, Round):
-                return profile.evaluation_seconds
+                return profile.evaluation_seconds if arguments[-1] else profile.chore_seconds
             items = argument if isinstance(argument, list | tuple) else [argument]
             replies += sum(isinstance(item, Reply) for item in items)
         if replies:

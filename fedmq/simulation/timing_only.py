@@ -15,8 +15,9 @@ from typing import Any, TypeVar
 from device_agent.store import Store
 from fedmq.algorithms import average
 from fedmq.blobs import Blob, digest_of
-from fedmq.executors import Done, Work
+from fedmq.executors import Caller, Done, Work
 from fedmq.files import write_atomically
+from fedmq.learning.hardware import Seeded
 from fedmq.protocol.codec import Buffer
 from fedmq.protocol.limits import INLINE_BYTES
 from fedmq.protocol.messages import BlobRef, Chunk, Reply, Want
@@ -47,12 +48,12 @@ class Rehearsals:
         self._method = method
         self._rehearsed: dict[Hashable, Done] = {}
 
-    async def __call__(self, work: Work, charge: Charge) -> Done:
+    async def __call__(self, work: Work, charge: Charge, call: Caller) -> Done:
         if work.kind != "train":
-            return self._kept(await self._trainer(work, charge))
+            return self._kept(await self._trainer(work, charge, call))
         shape = work.data_dir, *((name, blob.size) for name, blob in work.inputs.items())
         if shape not in self._rehearsed:
-            self._rehearsed[shape] = self._kept(await self._trainer(work, _free, whole=False))
+            self._rehearsed[shape] = self._kept(await self._trainer(work, _free, call, whole=False))
         done, method = self._rehearsed[shape], self._method
         if not done.steps:
             return done
@@ -70,8 +71,10 @@ async def _free(_: int) -> None:
 
 class LightQueue(ServerQueue):
     def _call(self, function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
-        if function is average:  # The replies are all alike.
-            return function(list(arguments[0])[:1])
+        if (
+            isinstance(function, Seeded) and function.function is average
+        ):  # The replies are all alike.
+            arguments = (list(arguments[0])[:1],)
         return function(*arguments)
 
 

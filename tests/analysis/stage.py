@@ -44,10 +44,10 @@ class _Workers(InlineWorkers):
         super().__init__()
         self.board = board
 
-    async def run(self, work, progress):
+    async def run(self, work, progress, call):
         board = self.board
         await asyncio.sleep(board.delay("queue"))
-        done = await super().run(work, progress)
+        done = await super().run(work, progress, call)
         if work.kind != "train":
             return done
         if board.error:

@@ -39,8 +39,8 @@ class Workers(InlineWorkers):
         super().__init__(**speed)
         self.world, self.name, self.meddle = world, name, meddle
 
-    async def run(self, work, progress):
-        done = await super().run(work, progress)
+    async def run(self, work, progress, call):
+        done = await super().run(work, progress, call)
         if work.kind == "train":
             self.world.trained[work.seed] += 1
             self.world.trained_on[self.name] += 1

@@ -1,0 +1,59 @@
+"""The server's side of one try at a job that makes calls."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from fedmq.algorithms import Service
+from fedmq.blobs import Blob
+from fedmq.errors import FedmqError
+from fedmq.learning import payloads
+from fedmq.learning.hardware import RandomState, seeded
+from fedmq.protocol.codec import Buffer
+from fedmq.server.checks import Rejected, check_request
+from fedmq.user_code import describe_error
+
+
+class Serving:
+    """Its service is made at the first call, so that a job in a queue takes no memory."""
+
+    def __init__(self, make: Callable[[], Service], seed: int) -> None:
+        self.calls = 0
+        """Those answered. Only the latest answer is kept."""
+        self.latest: Blob | None = None
+        self.seconds = 0.0
+        self._make = make
+        self._seed = seed
+        self._service: Service | None = None
+        self._random: RandomState | None = None
+
+    def answer(self, request: Blob) -> Blob:
+        """Blocks."""
+        payload = check_request(request)
+        with self._turn() as service:
+            try:
+                return Blob.of(payloads.encode(service.answer(payload)))
+            except (OSError, FedmqError):
+                raise
+            except Exception as error:  # What a device sends must not end the run.
+                raise Rejected(f"its call failed with {describe_error(error)}") from None
+
+    def result(self) -> list[Buffer]:
+        """Blocks."""
+        with self._turn() as service:
+            return payloads.encode({"payload": check_request(service.result())})
+
+    @contextmanager
+    def _turn(self) -> Iterator[Service]:
+        """With random numbers of its own, so that the order of arrival changes nothing."""
+        others = RandomState()
+        if self._random is None:
+            with seeded(self._seed):
+                self._random = RandomState()
+        self._random.restore()
+        try:
+            if self._service is None:
+                self._service = self._make()
+            yield self._service
+        finally:
+            self._random = RandomState()
+            others.restore()
