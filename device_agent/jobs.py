@@ -79,7 +79,7 @@ class _Job:
         if benchmark := self._task.benchmark:
             rows = self._input("rows")["rows"].numpy()
             with suppress(datasets.DatasetMissing):
-                images = datasets.load(benchmark.name, "train", self._work.data_dir, rows)
+                images = datasets.load_pooled(benchmark.name, self._work.data_dir, rows)
                 return Done(self._store(to_samples(images)), samples=len(rows))
         return self._answer({})
 

@@ -67,6 +67,8 @@ def _starts_at_the_file(name: str, value: str, layer: Layer, folder: Path) -> bo
     if name == "dataset":  # A private path starts at each device's folder, and a name is no path.
         is_path = value not in BENCHMARK_NAMES and not layer.get("data.private")
         return is_path and matches_files(folder / value)
+    if name == "public_dataset":
+        return value not in BENCHMARK_NAMES and matches_files(folder / value)
     if name in ("task", "algorithm.name"):
         return is_file(value.partition(":")[0])
     return name in _PATHS

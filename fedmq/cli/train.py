@@ -20,6 +20,7 @@ _SETTINGS = [
     ("--push", None, "Send the task, signed, to the devices first; needs --join."),
     ("--model", "NAME", "pi-cnn or mlp.  [default: the task's, else what suits the data]"),
     ("--dataset", "NAME", "One from `fedmq data`, or a path or glob.  [default: fashion-mini]"),
+    ("--public-dataset", "NAME", "What to distil on.  [default: a slice of the training set]"),
     ("--data-dir", "DIR", "Where data sets are.  [default: ~/.cache/fedmq/datasets]"),
     ("--clients", "K", "Shards that the data is split into.  [default: 10]"),
     ("--per-round", "S", "Clients sampled in a round.  [default: all]"),

@@ -29,20 +29,24 @@ _WHOLE = 1 << 30
 # Beyond these, draws are one-hot or uniform already, and the arithmetic would overflow.
 _ALPHA_RANGE = (1e-12, 1e18)
 
+_MOST_DRAWS = 200
 
-class _Stream(IntEnum):
+
+class Stream(IntEnum):
     """Keeps the uses of one seed independent."""
 
     PARTITION = 1
     NOISY_CLIENTS = 2
     RANDOM_LABELS = 3
+    PUBLIC = 4
+    HELD_OUT = 5
 
 
 def partition(labels: NDArray[Any], clients: int, alpha: float | None, seed: int) -> list[Integers]:
     """Each client's sorted row numbers: IID if `alpha` is None, else more skewed as it falls."""
     labels = np.asarray(labels)
     _check_settings(labels, clients, alpha)
-    rng = _generator(seed, _Stream.PARTITION)
+    rng = generator(seed, Stream.PARTITION)
     shuffled = rng.permutation(len(labels))
     # With one sample each, clients have no mix of labels to skew.
     if alpha is None or clients == len(labels):
@@ -59,6 +63,39 @@ def partition(labels: NDArray[Any], clients: int, alpha: float | None, seed: int
     owners = np.empty(len(labels), np.int64)
     owners[rows_by_class] = np.repeat(np.tile(np.arange(clients), len(supply)), counts.T.ravel())
     return np.split(np.argsort(owners, kind="stable"), np.cumsum(sizes)[:-1])
+
+
+def survey_partition(
+    labels: NDArray[Any], clients: int, alpha: float | None, seed: int, fewest: int = 1
+) -> list[Integers]:
+    """As `partition`, the survey's way: each class in turn is shared out among the clients.
+
+    The shares are equal, or else drawn from Dir(α) over the clients that are still below the
+    average size. That is drawn again until every client has `fewest` samples.
+    """
+    labels = np.asarray(labels)
+    _check_settings(labels, clients, alpha)
+    rng = generator(seed, Stream.PARTITION)
+    shuffled = rng.permutation(len(labels))
+    rows_by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
+    if alpha is None:
+        return [np.sort(rows_by_class[client::clients]) for client in range(clients)]
+    supply = np.unique(labels, return_counts=True)[1]
+    for _ in range(_MOST_DRAWS):
+        sizes, owners = np.zeros(clients, np.int64), []
+        for count in supply:
+            takers = np.flatnonzero(sizes * clients < len(labels))
+            shares = _draw_shares(np.full(len(takers), 1 / len(takers)), 1, alpha, rng)[0]
+            counts = np.diff(shares.cumsum() * count // _WHOLE, prepend=0)
+            sizes[takers] += counts
+            owners.append(np.repeat(takers, counts))
+        if sizes.min() >= fewest:
+            by_owner = rows_by_class[np.argsort(np.concatenate(owners), kind="stable")]
+            return [np.sort(rows) for rows in np.split(by_owner, sizes.cumsum()[:-1])]
+    raise InputError(
+        f"With --alpha {alpha:g}, the survey's partition leaves some of the {clients:,} clients "
+        "nothing to train on; raise --alpha, use fewer clients, or set partition.scheme=equal."
+    )
 
 
 def balance(shares: Integers, targets: Integers) -> Integers:
@@ -110,12 +147,12 @@ def noisy_clients(clients: int, count: int, seed: int) -> frozenset[int]:
     """The `count` clients whose labels are random. A larger count keeps those of a smaller one."""
     if not 0 <= count <= clients:
         raise InputError(f"The number of noisy clients must be from 0 to {clients}, not {count}.")
-    return frozenset(_generator(seed, _Stream.NOISY_CLIENTS).permutation(clients)[:count].tolist())
+    return frozenset(generator(seed, Stream.NOISY_CLIENTS).permutation(clients)[:count].tolist())
 
 
 def random_labels(count: int, classes: int, seed: int, client: int) -> Integers:
     """Uniformly random labels for a noisy client, the same on whichever device draws them."""
-    return _generator(seed, _Stream.RANDOM_LABELS, client).integers(classes, size=count)
+    return generator(seed, Stream.RANDOM_LABELS, client).integers(classes, size=count)
 
 
 def _check_settings(labels: NDArray[Any], clients: int, alpha: float | None) -> None:
@@ -132,7 +169,7 @@ def _check_settings(labels: NDArray[Any], clients: int, alpha: float | None) -> 
         raise InputError(f"Alpha must be a finite number above 0, not {alpha:g}.")
 
 
-def _generator(seed: int, *stream: int) -> np.random.Generator:
+def generator(seed: int, *stream: int) -> np.random.Generator:
     if seed < 0:
         raise InputError(f"The seed must be 0 or more, not {seed}.")
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=stream))

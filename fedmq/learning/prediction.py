@@ -40,17 +40,22 @@ def open_model(path: Path, task_reference: str | None) -> tuple[nn.Module, Task]
         raise InputError(f"{path} does not fit the model of {file.path}: {detail}") from None
 
 
-def predict(model: nn.Module, task: Task, path: Path) -> Iterator[Row]:
-    schema = task.recipe.preprocessing or _benchmark_schema(task)
+def read_inputs(task: Task, path: Path) -> tuple[list[str], Batches]:
+    """A name for each sample at `path`, and the samples ready for the model. None needs a label."""
     data: Batches
-    if schema:
+    if schema := _schema(task):
         names, data = read_for_prediction(path, schema)
     else:
         data = _task_inputs(task, path)
         names = [str(number) for number in range(len(data))]
     if not names:
         raise InputError(f"{path} has no sample to use.")
-    remaining = iter(names)
+    return names, data
+
+
+def predict(model: nn.Module, task: Task, path: Path) -> Iterator[Row]:
+    names, data = read_inputs(task, path)
+    remaining, schema = iter(names), _schema(task)
     for outputs in outputs_of(model, data):
         if not isinstance(outputs, Tensor):
             raise InputError(f"The model returns {type(outputs).__name__}, not one tensor.")
@@ -68,15 +73,26 @@ def _answer(values: Tensor, schema: Schema | None) -> Row:
     return {f"output_{index}": number for index, number in enumerate(numbers)}
 
 
-def _benchmark_schema(task: Task) -> Schema | None:
+def _schema(task: Task) -> Schema | None:
     if not (task.benchmark and (shape := task.input_shape)):
-        return None
+        return task.recipe.preprocessing
     mean, deviation = 255 * task.benchmark.grey_mean, 255 * task.benchmark.grey_std
+    return image_schema(shape, task.benchmark.classes, (mean,), (deviation,))
+
+
+def image_schema(
+    shape: tuple[int, ...],
+    classes: tuple[str, ...],
+    mean: tuple[float, ...],
+    deviation: tuple[float, ...],
+) -> Schema:
+    """Reads image files in a benchmark's shape. A single mean and deviation serve all channels."""
+    repeats = shape[0] // len(mean)
     return Schema(
         kind="images",
         input_shape=shape,
-        input_scale=Scale(mean=(mean,) * shape[0], deviation=(deviation,) * shape[0]),
-        classes=task.benchmark.classes,
+        input_scale=Scale(mean=mean * repeats, deviation=deviation * repeats),
+        classes=classes,
         settings=DataSettings(image_size=shape[1], grayscale=shape[0] == 1),
     )
 

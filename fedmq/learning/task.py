@@ -131,7 +131,8 @@ class Task:
     def batches(self, samples: Payload) -> Batches:
         """Samples as they travel, made ready for the model."""
         inputs, targets = samples["inputs"], torch.as_tensor(samples["targets"])
-        if benchmark := self.benchmark:
+        # A task's own test data is ready as it is.
+        if (benchmark := self.benchmark) and torch.as_tensor(inputs).dtype == torch.uint8:
             pixels, mean, std = torch.as_tensor(inputs), benchmark.grey_mean, benchmark.grey_std
             if self.method.model == "pi-cnn":
                 inputs = greyscale(pixels, mean, std)

@@ -1,31 +1,24 @@
 """The data that the server holds: what it divides among clients, and what it scores on."""
 
-import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
-from torch import Tensor
 
 from fedmq.errors import InputError
 from fedmq.learning import datasets
-from fedmq.learning.batches import Batches
+from fedmq.learning.batches import Batches, TensorBatches
 from fedmq.learning.own_data import as_batches, task_parts
-from fedmq.learning.partition import partition
+from fedmq.learning.partition_protocol import Division, divide
 from fedmq.learning.payloads import Payload
 from fedmq.learning.task import Task, to_samples
 from fedmq.learning.task_file import call, place_of
-from fedmq.learning.userdata import Part, agree, open_source
-from fedmq.protocol.codec import map_leaves
+from fedmq.learning.userdata import agree, open_source
+from fedmq.server import public_set
 from fedmq.server.plan import Plan
-
-Rows = NDArray[np.int64]
-
-_ROWS_AT_ONCE = 256
+from fedmq.server.pools import Pool, Rows, class_labels
 
 
 @dataclass
@@ -51,15 +44,18 @@ def read_corpus(plan: Plan, progress: datasets.Progress) -> Corpus:
     if not plan.algorithm.needs_data:
         return Corpus(task, [], _nothing)
     if settings.data.private:
-        corpus = Corpus(task, [], _nothing, scored_on_devices=not plan.file.load_test_data)
+        test = _task_test(plan)
+        corpus = Corpus(task, [], _nothing, test, scored_on_devices=test is None)
     elif task.benchmark:
-        corpus = _benchmark(plan, task, task.benchmark.name, progress)
+        datasets.fetch(task.benchmark.name, settings.data_dir, progress)
+        corpus = _benchmark(plan, task, task.benchmark)
     else:
         corpus = _own(plan, task)
-    if load := plan.file.load_test_data:
-        test = corpus.test = as_batches(call(load, settings.data_dir or Path()), place_of(load))
-        if not len(test):
-            raise InputError(f"{place_of(load)} gives no sample.")
+    if settings.public_dataset:
+        corpus.public = public_set.named_set(plan, settings.public_dataset, progress)
+        if not settings.data.private:  # Read now, so that a fault shows before a device is awaited.
+            public = corpus.public(corpus.task)
+            corpus.public = lambda _: public
     return corpus
 
 
@@ -67,18 +63,38 @@ def _nothing(rows: Rows, scratch: Path) -> Payload:
     return {}
 
 
-def _benchmark(plan: Plan, task: Task, name: str, progress: datasets.Progress) -> Corpus:
+def _task_test(plan: Plan) -> Batches | None:
+    if (load := plan.file.load_test_data) is None:
+        return None
+    if plan.settings.partition.pooled:
+        raise InputError(
+            f"With partition.pooled the clients do the testing, so {place_of(load)} has no use; "
+            "leave one of them out."
+        )
+    test = as_batches(call(load, plan.settings.data_dir or Path()), place_of(load))
+    if not len(test):
+        raise InputError(f"{place_of(load)} gives no sample.")
+    return test
+
+
+def _benchmark(plan: Plan, task: Task, benchmark: datasets.Benchmark) -> Corpus:
     settings = plan.settings
-    datasets.fetch(name, settings.data_dir, progress)
-    train = datasets.load(name, "train", settings.data_dir)
-    shards = partition(train.labels, settings.clients, settings.alpha, settings.seed)
-    test = to_samples(datasets.load(name, "test", settings.data_dir))
+    train, test = (
+        to_samples(datasets.load(benchmark.name, split, settings.data_dir))
+        for split in ("train", "test")
+    )
+    own_test = _task_test(plan)
+    pool = Pool(_in_memory(train), own_test or _in_memory(test))
+    corpus = _corpus(task, pool, _divide(plan, pool))
+    first = corpus.shards[0][: settings.batch_size]
+    corpus.first_batch = task.batches(pool.samples(first, None))
+    if not corpus.held_out:
+        corpus.test, corpus.test_samples = own_test or task.batches(test), lambda _: test
+    return corpus
 
-    def samples(rows: Rows, _: Path) -> Payload:
-        return to_samples(datasets.Images(train.pixels[rows], train.labels[rows]))
 
-    first = task.batches(samples(shards[0][: settings.batch_size], Path()))
-    return Corpus(task, shards, samples, task.batches(test), lambda _: test, first)
+def _in_memory(samples: Payload) -> Batches:
+    return TensorBatches(torch.as_tensor(samples["inputs"]), torch.as_tensor(samples["targets"]))
 
 
 def _own(plan: Plan, task: Task) -> Corpus:
@@ -93,51 +109,47 @@ def _own(plan: Plan, task: Task) -> Corpus:
         train, test = task_parts(task, settings.data_dir)
     if settings.noisy_clients and not task.classes:
         raise InputError("--noisy-clients needs data whose classes are known.")
-    labels = _labels(train) if settings.alpha else np.zeros(len(train), np.int64)
-    shards = partition(labels, settings.clients, settings.alpha, settings.seed)
-    corpus = Corpus(task, shards, lambda rows, scratch: _collect(train, rows, scratch))
+    pool = Pool(train, _task_test(plan) or test)
+    corpus = _corpus(task, pool, _divide(plan, pool))
     corpus.first_batch = train
-    if len(test):
-        corpus.test = test
-        corpus.test_samples = lambda scratch: _collect(test, np.arange(len(test)), scratch)
+    if not corpus.held_out:
+        corpus.test = pool.test if len(pool.test) else None
+        if len(test):
+            rows = len(train) + np.arange(len(test))
+            corpus.test_samples = lambda scratch: Pool(train, test).samples(rows, scratch)
     return corpus
 
 
-def _labels(data: Batches) -> Rows:
-    if isinstance(data, Part):
-        labels = data.targets
-    else:
-        labels = torch.cat([data.take(rows)[1] for rows in _in_turns(np.arange(len(data)))])
-    if labels.is_floating_point() or labels.ndim != 1:
+def _divide(plan: Plan, pool: Pool) -> Division:
+    settings, deal_test = plan.settings, plan.algorithm.keeps_state
+    # Labels are read only if they matter, as a task's Dataset may decode an image for each.
+    by_class = bool(settings.alpha or deal_test or settings.partition.scheme == "survey")
+    train = class_labels(pool.train) if by_class else None
+    if train is None and settings.alpha:
         raise InputError("--alpha skews classes, and this data has none; leave it out.")
-    return labels.long().numpy()
+    test = None
+    if train is not None and (deal_test or settings.partition.pooled):
+        test = class_labels(pool.test)
+    return divide(
+        np.zeros(len(pool.train), np.int64) if train is None else train,
+        np.zeros(len(pool.test), np.int64) if test is None else test,
+        settings,
+        public=public_set.slice_size(plan, len(pool.train)),
+        deal_test=deal_test,
+    )
 
 
-def _in_turns(rows: Rows) -> Iterator[Tensor]:
-    return iter(torch.split(torch.from_numpy(rows), _ROWS_AT_ONCE))
+def _corpus(task: Task, pool: Pool, division: Division) -> Corpus:
+    def held_out(client: int, scratch: Path) -> Payload:
+        parts = {"test": division.test[client]}
+        if division.validation and len(division.validation[client]):
+            parts["validation"] = division.validation[client]
+        return {name: pool.samples(rows, scratch) for name, rows in parts.items()}
 
-
-def _collect(data: Batches, rows: Rows, scratch: Path) -> Payload:
-    """Gathered in mapped files, since decoded images may not fit in memory."""
-    columns: list[Tensor] = []
-
-    def column(first: Tensor) -> Tensor:
-        with tempfile.TemporaryFile(dir=scratch) as file:
-            size = len(rows) * first[0].nbytes
-            file.writelines(bytes(min(2**20, size - done)) for done in range(0, size, 2**20))
-            file.flush()  # Written out, as a full disk would otherwise show as a bus error.
-            space = torch.from_numpy(np.memmap(file, np.uint8, "r+"))
-        columns.append(space.view(first.dtype).view(len(rows), *first.shape[1:]))
-        return columns[-1]
-
-    samples: Any = None
-    done = 0
-    for turn in _in_turns(rows):
-        batch = dict(zip(("inputs", "targets"), data.take(turn), strict=True))
-        samples = samples or map_leaves(column, batch)
-        leaves: list[Tensor] = []
-        map_leaves(leaves.append, batch)
-        for whole, part in zip(columns, leaves, strict=True):
-            whole[done : done + len(turn)] = part
-        done += len(turn)
-    return dict(samples)
+    corpus = Corpus(task, division.train, pool.samples)
+    if division.test:
+        corpus.held_out, corpus.scored_on_devices = held_out, True
+    if len(division.public):
+        public = pool.samples(division.public, None)
+        corpus.public = lambda _: public
+    return corpus

@@ -39,6 +39,7 @@ class Plan:
             "algorithm": AlgorithmChoice(name=name, **algorithm.model_dump(mode="json")),
             "dataset": _dataset(given, file),
         }
+        filled["public_dataset"] = _public_dataset(given, filled["dataset"], algorithm)
         if filled["dataset"] in BENCHMARKS and not (given.model or file.build_model):
             filled["model"] = "pi-cnn"
         if not given.data.private:
@@ -81,15 +82,35 @@ def _dataset(settings: Settings, file: TaskFile) -> str | None:
         return name
     if name is None or name in BENCHMARKS:
         return name or DEFAULT_DATASET
+    return _path(name, settings, "if it lives on the devices, add --set data.private=true")
+
+
+def _public_dataset(settings: Settings, dataset: str | None, algorithm: Algorithm) -> str | None:
+    """A benchmark's name, a path, or None for a slice of the run's own training set."""
+    name, user = settings.public_dataset, settings.algorithm.name
+    if name is None:
+        if algorithm.public_on and settings.data.private:
+            raise InputError(
+                f"{user} needs a public set, and with data.private the server has no data to take "
+                "one from; give --public-dataset a path on the server."
+            )
+        return None
+    if not algorithm.public_on:
+        raise InputError(f"{user} uses no public set; leave out --public-dataset.")
+    if name not in BENCHMARKS:
+        name = _path(name, settings, "--public-dataset takes a data set's name or a path")
+    # The run's own set gives the slice, since any other sample of it would overlap the shards.
+    return None if name == dataset and not settings.data.private else name
+
+
+def _path(name: str, settings: Settings, mend: str) -> str:
     paths = [folder / Path(name).expanduser() for folder in (Path(), settings.data_dir) if folder]
     for path in paths:
         if config.matches_files(path):
             return str(path.absolute())
     if glob.has_magic(name) or set(name) & set("./"):
-        raise InputError(
-            f"There is no data at {' or '.join(dict.fromkeys(map(str, paths)))}; if it lives on "
-            "the devices, add --set data.private=true."
-        )
+        places = " or ".join(dict.fromkeys(map(str, paths)))
+        raise InputError(f"There is no data at {places}; {mend}.")
     raise unknown_name("data set", name, BENCHMARKS)
 
 
@@ -99,3 +120,11 @@ def _check_fit(settings: Settings, algorithm: Algorithm) -> None:
         raise InputError(f"--target-accuracy cannot stop {name}, which has no accuracy.")
     if settings.data.private and (not algorithm.needs_data or algorithm.fixed_settings):
         raise InputError(f"{name} cannot be used with data.private.")
+    # By value, as a run's saved settings spell out every default.
+    for key in settings.partition.model_dump(exclude_defaults=True):
+        if settings.data.private and key != "public_samples":
+            raise InputError(
+                f"partition.{key} cannot be used with data.private, where no data is divided."
+            )
+        if key in ("validation", "test") and not settings.partition.pooled:
+            raise InputError(f"partition.{key} needs partition.pooled=true.")

@@ -5,7 +5,7 @@ from fedmq.learning.datasets.copies import default_data_dir
 from fedmq.learning.datasets.download import Progress, fetch
 from fedmq.learning.datasets.errors import DatasetMissing
 from fedmq.learning.datasets.images import Images, Split
-from fedmq.learning.datasets.loading import load, locate
+from fedmq.learning.datasets.loading import count, load, load_pooled, locate
 
 __all__ = [
     "BENCHMARKS",
@@ -15,8 +15,10 @@ __all__ = [
     "Progress",
     "Split",
     "benchmark",
+    "count",
     "default_data_dir",
     "fetch",
     "load",
+    "load_pooled",
     "locate",
 ]

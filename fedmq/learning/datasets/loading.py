@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from fedmq.errors import unknown_name
@@ -21,6 +22,24 @@ def load(
         raise unknown_name("split", split, copy.files)
     copy.require(split)
     return gather(copy.read(split), rows, f"the {split} split in {copy.location}")
+
+
+def load_pooled(name: str, data_dir: Path | None, rows: NDArray[Any]) -> Images:
+    """Sorted `rows`, numbered through the training split and on through the test split."""
+    edge = count(name, "train", data_dir)
+    train = load(name, "train", data_dir, rows[rows < edge])
+    if len(train.labels) == len(rows):
+        return train
+    test = load(name, "test", data_dir, rows[rows >= edge] - edge)
+    pixels = np.concatenate([train.pixels, test.pixels])
+    return Images(pixels, np.concatenate([train.labels, test.labels]))
+
+
+def count(name: str, split: Split, data_dir: Path | None) -> int:
+    """The size of a split, from the start of its files."""
+    copy = _copy_of(name, data_dir)
+    copy.require(split)
+    return next(copy.read(split)).split_size
 
 
 def locate(name: str, data_dir: Path | None) -> Path:

@@ -1,0 +1,93 @@
+"""The public set that `--public-dataset` names, in the form of the run's own samples."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+
+from fedmq.errors import InputError
+from fedmq.learning import datasets
+from fedmq.learning.partition_protocol import public_rows
+from fedmq.learning.payloads import Payload
+from fedmq.learning.prediction import image_schema, read_inputs
+from fedmq.learning.task import Task
+from fedmq.learning.userdata import read_for_prediction
+from fedmq.server.plan import Plan
+from fedmq.server.pools import Pool, Rows
+
+UNLABELLED = -1
+
+
+def slice_size(plan: Plan, training_samples: int) -> int:
+    """How many training samples are kept from the clients to be the public set."""
+    settings, algorithm = plan.settings, plan.algorithm
+    if not algorithm.public_on or settings.public_dataset:
+        return 0
+    usual = min(algorithm.public_samples, max(1, training_samples // 5))
+    return settings.partition.public_samples or usual
+
+
+def named_set(plan: Plan, name: str, progress: datasets.Progress) -> Callable[[Task], Payload]:
+    """Blocks. What it returns blocks too."""
+    data_dir = plan.settings.data_dir
+
+    def from_path(task: Task) -> Payload:
+        if benchmark := task.benchmark:
+            # A benchmark's images travel as bytes, and are normalised where they arrive.
+            raw = image_schema(benchmark.shape, benchmark.classes, (0.0,), (1.0,))
+            images = read_for_prediction(Path(name), raw)[1]
+            pixels = images.take(torch.from_numpy(_chosen(plan, len(images))))[0]
+            return _unlabelled(pixels.to(torch.uint8), len(pixels))
+        data = read_inputs(task, Path(name))[1]
+        rows = _chosen(plan, len(data))
+        return _unlabelled(Pool(data, data).samples(rows, None)["inputs"], len(rows))
+
+    def from_benchmark(task: Task) -> Payload:
+        schema = task.recipe.preprocessing
+        if task.benchmark:
+            return _unlabelled(_converted(pixels, task.benchmark.shape), len(pixels))
+        if schema and schema.kind == "images":
+            scaled = schema.input_scale.apply(_converted(pixels, schema.input_shape), axis=-3)
+            return _unlabelled(scaled, len(pixels))
+        raise InputError(
+            f"--public-dataset {name} holds images, which cannot stand in for this run's data; "
+            "give a path to data of the run's own kind."
+        )
+
+    if name not in datasets.BENCHMARKS:
+        return from_path
+    datasets.fetch(name, data_dir, progress)
+    rows = _chosen(plan, datasets.count(name, "train", data_dir))
+    pixels = datasets.load(name, "train", data_dir, rows).pixels
+    return from_benchmark
+
+
+def _chosen(plan: Plan, available: int) -> Rows:
+    settings = plan.settings
+    asked = settings.partition.public_samples
+    if asked and asked > available:
+        raise InputError(
+            f"partition.public_samples is {asked:,}, but {settings.public_dataset} has only "
+            f"{available:,} samples; lower it."
+        )
+    return public_rows(available, asked or plan.algorithm.public_samples, settings.seed)
+
+
+def _unlabelled(inputs: Any, count: int) -> Payload:
+    return {"inputs": inputs, "targets": torch.full((count,), UNLABELLED)}
+
+
+def _converted(pixels: NDArray[np.uint8], shape: tuple[int, ...]) -> NDArray[np.uint8]:
+    if pixels.shape[1:] == shape:
+        return pixels
+    channels, height, width = shape
+    converted = np.empty((len(pixels), *shape), np.uint8)
+    for source, target in zip(pixels, converted, strict=True):
+        image = Image.fromarray(source[0] if len(source) == 1 else source.transpose(1, 2, 0))
+        image = image.convert("L" if channels == 1 else "RGB").resize((width, height))
+        target[:] = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+    return converted
