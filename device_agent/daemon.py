@@ -19,6 +19,7 @@ from device_agent.telemetry import Sensors
 from fedmq.concurrency import race
 from fedmq.executors import ThreadExecutor
 from fedmq.files import own_folder
+from fedmq.protocol.messages import TierName
 from fedmq.security.access import Access
 from fedmq.sources import check_reference
 from fedmq.transport.mqtt import MqttBus
@@ -45,6 +46,7 @@ async def serve(
     quiet_when_idle: bool,
     links: Sequence[str],
     labels: Sequence[str],
+    tier: TierName | None = None,
 ) -> None:
     """Runs until it is cancelled, or raises `maintenance.Restart` or `maintenance.Exit`."""
     in_use = (
@@ -71,7 +73,7 @@ async def serve(
         bus, overrides = MqttBus(access.address), parse_overrides(links)
         steering = LinkSteering(bus, overrides)
         sensors = Sensors(lambda: pool.rss, steering.connection, overrides=overrides)
-        host = Host(limits, lambda: bus.traffic, steering, describe(labels), quiet_when_idle)
+        host = Host(limits, lambda: bus.traffic, steering, describe(labels, tier), quiet_when_idle)
         stack.callback(host.count_traffic)
         agent = Agent(name, bus, access.topics, resources, sensors, host)
         await stack.enter_async_context(notifying(f"Agent {name}, for {bus.address}"))

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from device_agent.board import model_name
 from device_agent.limits import Limits
-from fedmq.protocol.messages import Link
+from fedmq.protocol.messages import Link, TierName
 
 
 class Steering(Protocol):
@@ -44,10 +44,11 @@ class Host:
         return self.limits.unavailable_because()
 
 
-def describe(labels: Iterable[str]) -> dict[str, Any]:
+def describe(labels: Iterable[str], tier: TierName | None = None) -> dict[str, Any]:
     return {
         "board": (model_name() or platform.machine())[:200],
         "labels": sorted(set(labels)),
+        "tier": tier,
         "python": platform.python_version(),
         "torch": _installed("torch"),
     }

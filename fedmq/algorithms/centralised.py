@@ -13,6 +13,8 @@ from fedmq.learning.payloads import Payload
 
 
 class Centralised(Algorithm):
+    family: ClassVar[str] = "baseline"
+    sends: ClassVar[str] = "its weights and optimizer"
     fixed_settings: ClassVar[Mapping[str, Any]] = {
         "clients": 1,
         "per_round": 1,

@@ -16,6 +16,7 @@ from fedmq.learning.task import Task
 
 
 class Echo(FedAvg):
+    sends: ClassVar[str] = "its input, changed by a constant"
     needs_data: ClassVar[bool] = False
 
     parameters: int = Field(default=406_922, ge=1, le=1_000_000_000)

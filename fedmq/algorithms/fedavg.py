@@ -5,11 +5,16 @@ Each sampled client trains the global model on its own data. The next global mod
 theirs, weighted by their sample counts.
 """
 
+from typing import ClassVar
+
 from fedmq.algorithms import Algorithm, Device, Fleet, Offer, average
 from fedmq.learning.payloads import Payload
 
 
 class FedAvg(Algorithm):
+    family: ClassVar[str] = "baseline"
+    sends: ClassVar[str] = "its weights"
+
     async def step(self, state: Payload, fleet: Fleet) -> Payload:
         offer = Offer(shared=state, expect=state)
         replies = await fleet.gather(dict.fromkeys(fleet.sample(), offer))

@@ -117,6 +117,9 @@ class Algorithm(BaseModel, ABC):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
+    family: ClassVar[str] = "other"
+    sends: ClassVar[str] = ""
+    """What a client returns, in a few words. `fedmq algorithms` shows it, with `family`."""
     needs_data: ClassVar[bool] = True
     keeps_state: ClassVar[bool] = False
     """Whether `device.state` lasts. Each client then stays on one device, and is scored there."""

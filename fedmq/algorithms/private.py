@@ -3,12 +3,17 @@
 Each client trains its own model on its own data, and nothing is exchanged.
 """
 
+from typing import ClassVar
+
 from fedmq.algorithms import Device, Fleet, Offer
 from fedmq.algorithms.personal import Personal, keep, own_model
 from fedmq.learning.payloads import Payload
 
 
 class Private(Personal):
+    family: ClassVar[str] = "baseline"
+    sends: ClassVar[str] = "nothing"
+
     async def step(self, state: Payload, fleet: Fleet) -> Payload:
         await fleet.gather(dict.fromkeys(fleet.sample(), Offer(expect={})))
         return state

@@ -1,41 +1,70 @@
 """Algorithms by their `--algorithm` name: built in, installed, or in a user's file."""
 
 import inspect
+from importlib import import_module
 from importlib.metadata import entry_points
 from types import ModuleType
 
 from fedmq import config
-from fedmq.algorithms.centralised import Centralised
-from fedmq.algorithms.echo import Echo
-from fedmq.algorithms.fedavg import FedAvg
 from fedmq.algorithms.interface import Algorithm
-from fedmq.algorithms.private import Private
 from fedmq.errors import InputError, unknown_name
 from fedmq.settings import AlgorithmChoice
 
 ENTRY_POINTS = "fedmq.algorithms"
 
-ALGORITHMS: dict[str, type[Algorithm]] = {
-    "fedavg": FedAvg,
-    "private": Private,
-    "echo": Echo,
-    "centralised": Centralised,
-    "centralized": Centralised,
+# Each class is in the module of this package that has its name, and is imported when asked for.
+_BASELINES = {
+    "fedavg": "FedAvg",
+    "fedprox": "FedProx",
+    "fedavgm": "FedAvgM",
+    "fedadam": "FedAdam",
+    "fedbuff": "FedBuff",
+    "cfedavg": "CFedAvg",
+    "private": "Private",
+    "centralised": "Centralised",
+    "echo": "Echo",
 }
+_DISTILLATION = {
+    "feddf": "FedDF",
+    "fd": "FD",
+    "fedkd": "FedKD",
+    "fedmd": "FedMD",
+    "dsfl": "DSFL",
+    "fedproto": "FedProto",
+}
+_PARTIAL_TRAINING = {
+    "heterofl": "HeteroFL",
+    "federated-dropout": "FederatedDropout",
+    "fedrolex": "FedRolex",
+    "lg-fedavg": "LGFedAvg",
+    "fedper": "FedPer",
+    "fedrecon": "FedRecon",
+}
+_SPLIT_LEARNING = {
+    "sl": "SL",
+    "splitfed-v1": "SplitFedV1",
+    "splitfed-v2": "SplitFedV2",
+    "splitfed-v3": "SplitFedV3",
+    "adaptive-split": "AdaptiveSplit",
+}
+ALGORITHMS = _BASELINES | _DISTILLATION | _PARTIAL_TRAINING | _SPLIT_LEARNING
+_SPELLINGS = {"centralized": "centralised"}
 
 
 def build_algorithm(choice: AlgorithmChoice, module: ModuleType | None = None) -> Algorithm:
     """`module` is the user's code that `choice` names, which the caller has loaded."""
-    kind = _defined_in(module, choice.class_name) if module else _named(choice.name)
+    kind = _defined_in(module, choice.class_name) if module else named(choice.name)
     if inspect.isabstract(kind):
         lacking = " and ".join(sorted(kind.__abstractmethods__))
         raise InputError(f"The algorithm {kind.__name__} does not define {lacking}.")
     return config.check(kind, choice.model_extra or {}, "algorithm.")
 
 
-def _named(name: str) -> type[Algorithm]:
-    if name in ALGORITHMS:
-        return ALGORITHMS[name]
+def named(name: str) -> type[Algorithm]:
+    if (name := _SPELLINGS.get(name, name)) in ALGORITHMS:
+        module = import_module(f"fedmq.algorithms.{name.replace('-', '_')}")
+        built_in: type[Algorithm] = getattr(module, ALGORITHMS[name])
+        return built_in
     installed = entry_points(group=ENTRY_POINTS)
     if name not in installed.names:
         raise unknown_name("algorithm", name, [*ALGORITHMS, *installed.names])

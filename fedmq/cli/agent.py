@@ -111,6 +111,11 @@ def _check_labels(labels: Sequence[str]) -> None:
     metavar="WORD",
     help="Lets a run choose this device. Repeatable.",
 )
+@click.option(
+    "--tier",
+    type=click.Choice(["large", "medium", "small"]),
+    help="How wide a model it trains, under algorithms for unequal devices.",
+)
 def agent(
     name: str | None,
     join: Path | None,

@@ -169,8 +169,8 @@ def test_tied_weights_are_averaged_saved_and_loaded_back(tmp_path):
     model.load_state_dict(mean)
     folder = RunFolder(tmp_path)
 
-    assert folder.write_models({"model": mean}) == folder.write_models(
-        {"model": model.state_dict()}
+    assert folder.write_models({"model": (mean, None)}, {}) == folder.write_models(
+        {"model": (model.state_dict(), None)}, {}
     )
 
     loaded = tied(0)
