@@ -42,7 +42,7 @@ class Offer:
     expect: Payload | None = None
     """A reply is rejected unless it has the names, shapes and types of this example."""
     serve: Callable[[], Service] | None = None
-    """Called for each try at the job, once the device is at work. Only `gather` takes these."""
+    """Called for each try at the job, once the device is at work. Not for `Fleet.submit`."""
     repeatable: bool = True
     """False if the service changes what other jobs share, so that no stored reply will do."""
 
@@ -98,6 +98,9 @@ class Fleet(Protocol):
 
         There is at least a quorum of them: with fewer, the runtime starts the step again.
         """
+
+    async def take_turn(self, client: int, offer: Offer) -> Reply | Missing:
+        """One job, awaited. The quorum is counted over all the turns of the step, at its end."""
 
     async def submit(self, client: int, offer: Offer) -> None:
         """Start a job whose end `next` returns, in this step or a later one."""

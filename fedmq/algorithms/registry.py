@@ -60,6 +60,10 @@ def build_algorithm(choice: AlgorithmChoice, module: ModuleType | None = None) -
     return config.check(kind, choice.model_extra or {}, "algorithm.")
 
 
+def available() -> list[str]:
+    return list(dict.fromkeys([*ALGORITHMS, *sorted(entry_points(group=ENTRY_POINTS).names)]))
+
+
 def named(name: str) -> type[Algorithm]:
     if (name := _SPELLINGS.get(name, name)) in ALGORITHMS:
         module = import_module(f"fedmq.algorithms.{name.replace('-', '_')}")
@@ -67,7 +71,7 @@ def named(name: str) -> type[Algorithm]:
         return built_in
     installed = entry_points(group=ENTRY_POINTS)
     if name not in installed.names:
-        raise unknown_name("algorithm", name, [*ALGORITHMS, *installed.names])
+        raise unknown_name("algorithm", name, available())
     kind = installed[name].load()
     if not (isinstance(kind, type) and issubclass(kind, Algorithm)):
         raise InputError(f"The entry point {installed[name].value} is not a fedmq.Algorithm.")

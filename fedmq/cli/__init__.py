@@ -6,6 +6,7 @@ import click
 
 from fedmq import __version__
 from fedmq.cli.agent import agent
+from fedmq.cli.algorithms import algorithms
 from fedmq.cli.broker import broker
 from fedmq.cli.compare import compare
 from fedmq.cli.data import data

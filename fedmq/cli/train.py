@@ -15,7 +15,7 @@ _Command = Callable[..., None]
 
 # Values stay text here: `fedmq.config` checks them, in the same words as those from a file.
 _SETTINGS = [
-    ("--algorithm", "NAME", "fedavg, centralised, echo, or your FILE.py.  [default: fedavg]"),
+    ("--algorithm", "NAME", "One from `fedmq algorithms`, or FILE.py.  [default: fedavg]"),
     ("--task", "FILE_OR_MODULE", "Your own model or data loading; see `fedmq new`."),
     ("--push", None, "Send the task, signed, to the devices first; needs --join."),
     ("--model", "NAME", "pi-cnn or mlp.  [default: the task's, else what suits the data]"),

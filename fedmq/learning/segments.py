@@ -23,6 +23,12 @@ class Segment(nn.Module):
             self.add_module(name, model.get_submodule(name))
         self._stages = dict(stages)
 
+    def __add__(self, other: "Segment") -> "Segment":
+        """Both, to be trained and stored as one."""
+        both = nn.Module()
+        both._modules.update(self._modules | other._modules)
+        return Segment(both, self._stages | other._stages)
+
     def forward(self, values: Any) -> Any:
         for stage in self._stages.values():
             values = stage(values)

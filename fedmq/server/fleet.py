@@ -97,6 +97,7 @@ class ServerFleet:
         self._failures_in_a_row = 0
         self._avoided: Collection[int] = ()
         self._draws = self._computations = 0
+        self._turns: list[Job] = []
 
     @property
     def clients(self) -> int:
@@ -116,6 +117,7 @@ class ServerFleet:
         began = self.tally.began if number == self.round else None
         self.round, self.tally = number, Tally(began)
         self._avoided, self._draws, self._computations = avoided, 0, 0
+        self._turns = []
 
     def checkpoint(self) -> FleetState:
         states = self._clients.states
@@ -158,12 +160,25 @@ class ServerFleet:
         jobs = await self._offer(offers)
         await self._wait(jobs)
         replies = [reply for job in jobs if isinstance(reply := self._consume(job), Reply)]
+        self._require_quorum(jobs)
+        return replies
+
+    async def take_turn(self, client: int, offer: Offer) -> Reply | Missing:
+        jobs = await self._offer({client: offer})
+        await self._wait(jobs)
+        self._turns += jobs
+        return self._consume(jobs[0])
+
+    def end_step(self) -> None:
+        if self._turns:
+            self._require_quorum(self._turns)
+
+    def _require_quorum(self, jobs: Sequence[Job]) -> None:
+        setbacks = [o for job in jobs if isinstance(o := job.outcome.result(), Setback)]
         # Rounded first, as 0.1 * 30 is a little over 3.
         needed = max(1, math.ceil(round(self._settings.fleet.quorum * len(jobs), 6)))
-        if len(replies) < needed:
-            outcomes = (job.outcome.result() for job in jobs)
-            raise BelowQuorum(len(replies), needed, [o for o in outcomes if isinstance(o, Setback)])
-        return replies
+        if (replies := len(jobs) - len(setbacks)) < needed:
+            raise BelowQuorum(replies, needed, setbacks)
 
     async def submit(self, client: int, offer: Offer) -> None:
         if offer.serve:

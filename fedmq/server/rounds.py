@@ -143,7 +143,9 @@ class Rounds:
             await self._admit_newcomers(number)
             self.fleet.begin(number, avoided)
             try:
-                return await self.algorithm.step(state, self.fleet)
+                following = await self.algorithm.step(state, self.fleet)
+                self.fleet.end_step()
+                return following
             except BelowQuorum as short:
                 absent = {s.device for s in short.setbacks if s.cause == "absent"}
                 tries_with_all_present += not absent

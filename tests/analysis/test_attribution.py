@@ -6,9 +6,8 @@ import pytest
 from pytest import approx
 
 from device_agent import store
-from fedmq.algorithms import Offer
+from fedmq.algorithms import Offer, registry
 from fedmq.algorithms.echo import Echo
-from fedmq.algorithms.registry import ALGORITHMS
 from fedmq.analysis.findings import findings
 from fedmq.analysis.summary import Summary
 from fedmq.protocol.messages import Chunk, Failure, Progress, Reply, ServerStatus, Task
@@ -219,7 +218,7 @@ class OneAtATime(Echo):
 
 
 def test_jobs_that_outlast_their_rounds(stage, monkeypatch):
-    monkeypatch.setitem(ALGORITHMS, "echo", OneAtATime)
+    monkeypatch.setattr(registry, "named", lambda _: OneAtATime)
     fleet = {"fast": Board({"train": 1}), "slow": Board({"train": 4}, clock_ahead=DAY)}
     run = stage.perform(fleet, clients=2, rounds=5)
     check_phases(run)

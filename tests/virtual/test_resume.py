@@ -139,7 +139,7 @@ class Asynchronous(Echo):
 
 @pytest.mark.parametrize("round", [2, 5, 8])
 def test_jobs_under_way_are_neither_lost_nor_applied_twice(world, monkeypatch, round):
-    monkeypatch.setitem(registry.ALGORITHMS, "asynchronous", Asynchronous)
+    monkeypatch.setattr(registry, "named", lambda _: Asynchronous)
     settings = {**ECHO, "algorithm": "asynchronous", "rounds": 12, "devices": 2}
 
     async def scene():
