@@ -84,7 +84,7 @@ class _Job:
 
     async def _cut(self) -> Done:
         """The shard from this device's own copy of the set, or nothing if it has none."""
-        if benchmark := self._task.benchmark:
+        if (benchmark := self._task.benchmark) and not benchmark.is_text:
             rows = self._input("rows")["rows"].numpy()
             with suppress(datasets.DatasetMissing):
                 images = datasets.load_pooled(benchmark.name, self._work.data_dir, rows)

@@ -15,7 +15,9 @@ from fedmq.transport.address import Address
 
 DEFAULT_ROUNDS = 10
 DEFAULT_DATASET = "fashion-mini"
-BENCHMARK_NAMES = (DEFAULT_DATASET, "fashion-mnist", "mnist", "cifar10", "cifar100")
+BENCHMARK_NAMES = (
+    DEFAULT_DATASET, "fashion-mnist", "mnist", "cifar10", "cifar100", "cinic10", "ag-news",
+)  # fmt: skip
 
 
 def _not_a_switch(value: Any) -> Any:

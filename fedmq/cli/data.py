@@ -29,7 +29,7 @@ DEFAULT_SEED = 0
     "--clients",
     type=click.IntRange(min=1),
     metavar="K",
-    help=f"Divide the training images among K clients.  [default: {DEFAULT_CLIENTS}]",
+    help=f"Divide the training samples among K clients.  [default: {DEFAULT_CLIENTS}]",
 )
 @click.option(
     "--alpha",
@@ -89,7 +89,7 @@ def _list_datasets(data_dir: Path | None) -> None:
     from fedmq.learning.datasets import BENCHMARKS, default_data_dir
 
     click.echo(f"Data directory: {data_dir or default_data_dir()}\n")
-    click.echo(f"{'Name':<15}{'Images':<9}{'Classes':<9}Status")
+    click.echo(f"{'Name':<15}{'Samples':<9}{'Classes':<9}Status")
     for name, entry in BENCHMARKS.items():
         status = _status(entry, data_dir)
         click.echo(f"{name:<15}{_shape(entry):<9}{len(entry.classes):<9}{status}")
@@ -102,24 +102,29 @@ def _status(dataset: "Benchmark", data_dir: Path | None) -> str:
     try:
         location = locate(dataset.name, data_dir)
     except DatasetMissing:
+        if dataset.address:
+            return f"absent (`fedmq data {dataset.name}` says where to get it)"
         return f"absent ({sum(file.size for file in dataset.downloads) / 1e6:.0f} MB to download)"
     except InputError as error:
         return f"unusable: {error}"
-    return f"present: {location}" if dataset.downloads else "present: ships with fedmq"
+    return "present: ships with fedmq" if dataset.is_packaged else f"present: {location}"
 
 
 def _fetch_and_describe(dataset: "Benchmark", data_dir: Path | None) -> "Integers":
     """Returns the training labels. Loading both splits is what checks their files."""
-    from fedmq.learning.datasets import fetch, load
+    from fedmq.learning.datasets import fetch, load, load_texts
 
     with _download_progress() as progress:
         location = fetch(dataset.name, data_dir, progress)
-    labels = load(dataset.name, "train", data_dir).labels
-    test_count = len(load(dataset.name, "test", data_dir).labels)
+    if dataset.is_text:
+        labels, test = (split.labels for split in load_texts(dataset.name, data_dir))
+    else:
+        labels = load(dataset.name, "train", data_dir).labels
+        test = load(dataset.name, "test", data_dir).labels
+    kind = "texts" if dataset.is_text else f"images, {_shape(dataset)}"
     click.echo(f"{dataset.name} is in {location}")
     click.echo(
-        f"{len(labels):,} training and {test_count:,} test images, "
-        f"{_shape(dataset)}, in {len(dataset.classes)} classes"
+        f"{len(labels):,} training and {len(test):,} test {kind}, in {len(dataset.classes)} classes"
     )
     return labels
 
@@ -155,7 +160,7 @@ def _show_partitions(
 
 
 def _shape(dataset: "Benchmark") -> str:
-    return "×".join(map(str, dataset.shape))
+    return "text" if dataset.is_text else "×".join(map(str, dataset.shape))
 
 
 def _span(values: "Integers") -> str:

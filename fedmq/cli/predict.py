@@ -25,7 +25,8 @@ def predict(
     """Apply a trained model to a file, and print CSV.
 
     MODEL is a run folder, an agent's state folder or a model.safetensors. FILE is of the kind
-    that the model was trained on: a table, an image, an .npz, or a folder or glob of them.
+    that the model was trained on: a table, an image, an .npz, or a folder or glob of them; or a
+    file with a text on each line.
     """
     from itertools import chain
 

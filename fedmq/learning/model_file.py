@@ -2,11 +2,11 @@
 
 import pickle
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import safetensors.torch
 import torch
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
@@ -15,7 +15,8 @@ from fedmq.files import write_atomically
 from fedmq.learning.payloads import Weights
 from fedmq.learning.recipe import Recipe
 from fedmq.learning.userdata import Schema
-from fedmq.settings import Method
+from fedmq.learning.wordpiece import VOCABULARY_SIZE
+from fedmq.settings import Method, Width
 from fedmq.user_code import Code
 
 FILE_NAME = "model.safetensors"
@@ -28,16 +29,32 @@ class Card(BaseModel):
     dataset: str | None = None
     task: Code | None = None
     preprocessing: Schema | None = None
+    vocabulary: Annotated[tuple[str, ...], Field(max_length=VOCABULARY_SIZE)] | None = None
+    width: Width = 1.0
+    head_width: Width | None = None
+    """Like `width`, a share of the full model's channels, whatever the run's own width was."""
 
     @classmethod
     def of(cls, recipe: Recipe) -> "Card":
         schema, method = recipe.preprocessing, recipe.method
         dataset = None if schema else method.dataset  # A path is nobody else's business.
-        return cls(model=method.model, dataset=dataset, task=recipe.task_code, preprocessing=schema)
+        return cls(
+            model=method.model,
+            dataset=dataset,
+            task=recipe.task_code,
+            preprocessing=schema,
+            vocabulary=recipe.vocabulary,
+            width=method.width,
+        )
 
     def recipe(self) -> Recipe:
         method = Method(model=self.model, dataset=self.dataset)
-        return Recipe(method=method, task_code=self.task, preprocessing=self.preprocessing)
+        return Recipe(
+            method=method,
+            task_code=self.task,
+            preprocessing=self.preprocessing,
+            vocabulary=self.vocabulary,
+        )
 
 
 def tensors_of(weights: Weights) -> dict[str, Tensor]:

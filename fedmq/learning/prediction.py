@@ -15,9 +15,11 @@ from fedmq.learning.model_file import load_model
 from fedmq.learning.own_data import as_batches
 from fedmq.learning.task import Task
 from fedmq.learning.task_file import TaskFile, call, place_of
+from fedmq.learning.text_file import read_texts
 from fedmq.learning.training import outputs_of
 from fedmq.learning.userdata import Schema, read_for_prediction
 from fedmq.learning.userdata.schema import Scale
+from fedmq.learning.wordpiece import encode
 
 Row = dict[str, str | float]
 
@@ -32,7 +34,7 @@ def open_model(path: Path, task_reference: str | None) -> tuple[nn.Module, Task]
         file = TaskFile(user_code.load(task_reference))
     task = Task(card.recipe(), torch.device("cpu"), file)
     try:
-        return task.model(weights).eval(), task
+        return task.model(weights, width=card.width, head_width=card.head_width).eval(), task
     except RuntimeError as error:
         if user_code.blame(error) or file is None:
             raise
@@ -43,7 +45,12 @@ def open_model(path: Path, task_reference: str | None) -> tuple[nn.Module, Task]
 def read_inputs(task: Task, path: Path) -> tuple[list[str], Batches]:
     """A name for each sample at `path`, and the samples ready for the model. None needs a label."""
     data: Batches
-    if schema := _schema(task):
+    if task.benchmark and task.benchmark.is_text:
+        texts = read_texts(path)
+        tokens = encode(list(texts.values()), task.recipe.vocabulary or (), *task.benchmark.shape)
+        names = list(texts)
+        data = task.batches({"inputs": tokens, "targets": np.zeros(len(names), np.int64)})
+    elif schema := _schema(task):
         names, data = read_for_prediction(path, schema)
     else:
         data = _task_inputs(task, path)
@@ -55,18 +62,19 @@ def read_inputs(task: Task, path: Path) -> tuple[list[str], Batches]:
 
 def predict(model: nn.Module, task: Task, path: Path) -> Iterator[Row]:
     names, data = read_inputs(task, path)
-    remaining, schema = iter(names), _schema(task)
+    remaining = iter(names)
     for outputs in outputs_of(model, data):
         if not isinstance(outputs, Tensor):
             raise InputError(f"The model returns {type(outputs).__name__}, not one tensor.")
         for values in outputs:
-            yield {"sample": next(remaining), **_answer(values.flatten(), schema)}
+            yield {"sample": next(remaining), **_answer(values.flatten(), task)}
 
 
-def _answer(values: Tensor, schema: Schema | None) -> Row:
-    if schema and schema.classes:
+def _answer(values: Tensor, task: Task) -> Row:
+    schema = task.recipe.preprocessing
+    if classes := task.classes:
         confidence, best = values.float().softmax(0).max(0)
-        return {"prediction": schema.classes[int(best)], "confidence": round(float(confidence), 4)}
+        return {"prediction": classes[int(best)], "confidence": round(float(confidence), 4)}
     numbers = [float(f"{n:.8g}") for n in (schema.unscale(values) if schema else values).tolist()]
     if len(numbers) == 1:
         return {"prediction": numbers[0]}
@@ -76,22 +84,16 @@ def _answer(values: Tensor, schema: Schema | None) -> Row:
 def _schema(task: Task) -> Schema | None:
     if not (task.benchmark and (shape := task.input_shape)):
         return task.recipe.preprocessing
-    mean, deviation = 255 * task.benchmark.grey_mean, 255 * task.benchmark.grey_std
-    return image_schema(shape, task.benchmark.classes, (mean,), (deviation,))
+    means, deviations = (255 * np.array(task.channel_scales(task.benchmark))).T.tolist()
+    return image_schema(shape, task.benchmark.classes, Scale(mean=means, deviation=deviations))
 
 
-def image_schema(
-    shape: tuple[int, ...],
-    classes: tuple[str, ...],
-    mean: tuple[float, ...],
-    deviation: tuple[float, ...],
-) -> Schema:
-    """Reads image files in a benchmark's shape. A single mean and deviation serve all channels."""
-    repeats = shape[0] // len(mean)
+def image_schema(shape: tuple[int, ...], classes: tuple[str, ...], scale: Scale) -> Schema:
+    """Reads image files in a benchmark's shape."""
     return Schema(
         kind="images",
         input_shape=shape,
-        input_scale=Scale(mean=mean * repeats, deviation=deviation * repeats),
+        input_scale=scale,
         classes=classes,
         settings=DataSettings(image_size=shape[1], grayscale=shape[0] == 1),
     )

@@ -15,3 +15,5 @@ class Recipe(BaseModel):
     algorithm_code: Code | None = None
     preprocessing: Schema | None = None
     """For data that `--dataset` names by a path, once it has been agreed."""
+    vocabulary: tuple[str, ...] | None = None
+    """For text, the pieces of words that its token numbers stand for."""

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from fedmq.errors import InputError, unknown_name
 from fedmq.learning import measures
 from fedmq.learning.batches import Batches, TensorBatches
-from fedmq.learning.datasets import BENCHMARKS, Images
+from fedmq.learning.datasets import BENCHMARKS, Benchmark, Images
 from fedmq.learning.hardware import seeded
-from fedmq.learning.models import MODELS
+from fedmq.learning.models import ALLCONV, MODELS
 from fedmq.learning.optimizers import Optimizer, make_optimizer
 from fedmq.learning.payloads import Payload, Weights
 from fedmq.learning.pi_cnn import greyscale
@@ -45,6 +45,19 @@ class Task:
         self._widths: WeakKeyDictionary[nn.Module, dict[str, Any]] = WeakKeyDictionary()
         if self.method.model not in (None, *MODELS):
             raise unknown_name("model", str(self.method.model), MODELS)
+        self._check_model_suits_data()
+
+    def _check_model_suits_data(self) -> None:
+        name, schema = self.method.model, self.recipe.preprocessing
+        if self.benchmark and self.benchmark.is_text:
+            if name not in (None, "tiny-bert"):
+                raise InputError(f"{name} cannot read text; give --model tiny-bert.")
+        elif name == "tiny-bert":
+            raise InputError("tiny-bert takes text; give --dataset ag-news, or another --model.")
+        if name in ALLCONV and schema and not schema.classes:
+            raise InputError(
+                f"{name} gives no negative output; for regression, give --model pi-cnn."
+            )
 
     @property
     def classes(self) -> tuple[str, ...] | None:
@@ -55,9 +68,16 @@ class Task:
     def input_shape(self) -> tuple[int, ...] | None:
         """Of one sample. None where the task's own `load_data` decides."""
         if self.benchmark:
-            channels, height, width = self.benchmark.shape
-            return (1 if self.method.model == "pi-cnn" else channels, height, width)
+            shape = self.benchmark.shape
+            return (1, *shape[1:]) if self.method.model == "pi-cnn" else shape
         return self.recipe.preprocessing.input_shape if self.recipe.preprocessing else None
+
+    def channel_scales(self, images: Benchmark) -> tuple[tuple[float, float], ...]:
+        """The mean and the deviation of each channel that the model takes, on a scale of 0..1."""
+        if self.method.model in ALLCONV and images.colours:
+            return images.colours
+        channels = 1 if self.method.model == "pi-cnn" else images.shape[0]
+        return ((images.grey_mean, images.grey_std),) * channels
 
     def model(
         self, weights: Weights | None = None, *, width: float = 1, head_width: float | None = None
@@ -138,13 +158,18 @@ class Task:
     def batches(self, samples: Payload) -> Batches:
         """Samples as they travel, made ready for the model."""
         inputs, targets = samples["inputs"], torch.as_tensor(samples["targets"])
+        benchmark = self.benchmark
+        if benchmark and benchmark.is_text:
+            inputs = torch.as_tensor(inputs).long()
         # A task's own test data is ready as it is.
-        if (benchmark := self.benchmark) and torch.as_tensor(inputs).dtype == torch.uint8:
-            pixels, mean, std = torch.as_tensor(inputs), benchmark.grey_mean, benchmark.grey_std
+        elif benchmark and (pixels := torch.as_tensor(inputs)).dtype == torch.uint8:
+            scales = self.channel_scales(benchmark)
             if self.method.model == "pi-cnn":
-                inputs = greyscale(pixels, mean, std)
+                inputs = greyscale(pixels, *scales[0])
             else:
-                inputs = pixels.float().div_(255).sub_(mean).div_(std)
+                inputs = pixels.float().div_(255)
+                for channel, (mean, deviation) in enumerate(scales):
+                    inputs[:, channel].sub_(mean).div_(deviation)
             targets = targets.clone()  # A view would keep the raw pixels alive.
         return TensorBatches(inputs, targets)
 

@@ -16,6 +16,7 @@ from fedmq.learning.payloads import Payload
 from fedmq.learning.task import Task, to_samples
 from fedmq.learning.task_file import call, place_of
 from fedmq.learning.userdata import agree, open_source
+from fedmq.learning.wordpiece import encode, train_vocabulary
 from fedmq.server import public_set
 from fedmq.server.plan import Plan
 from fedmq.server.pools import Pool, Rows, class_labels
@@ -48,7 +49,7 @@ def read_corpus(plan: Plan, progress: datasets.Progress) -> Corpus:
         corpus = Corpus(task, [], _nothing, test, scored_on_devices=test is None)
     elif task.benchmark:
         datasets.fetch(task.benchmark.name, settings.data_dir, progress)
-        corpus = _benchmark(plan, task, task.benchmark)
+        corpus = (_texts if task.benchmark.is_text else _images)(plan, task, task.benchmark)
     else:
         corpus = _own(plan, task)
     if settings.public_dataset:
@@ -77,16 +78,45 @@ def _task_test(plan: Plan) -> Batches | None:
     return test
 
 
-def _benchmark(plan: Plan, task: Task, benchmark: datasets.Benchmark) -> Corpus:
+def _images(plan: Plan, task: Task, benchmark: datasets.Benchmark) -> Corpus:
     settings = plan.settings
-    train, test = (
-        to_samples(datasets.load(benchmark.name, split, settings.data_dir))
-        for split in ("train", "test")
-    )
+    train = datasets.load(benchmark.name, "train", settings.data_dir)
+    if settings.partition.pooled and not benchmark.pools_test:
+        test = datasets.Images(train.pixels[:0], train.labels[:0])
+    else:
+        test = datasets.load(benchmark.name, "test", settings.data_dir)
     own_test = _task_test(plan)
-    pool = Pool(_in_memory(train), own_test or _in_memory(test))
-    corpus = _corpus(task, pool, _divide(plan, pool))
-    first = corpus.shards[0][: settings.batch_size]
+    pool = Pool(_in_memory(to_samples(train)), own_test or _in_memory(to_samples(test)))
+    return _benchmark(task, pool, _divide(plan, pool), to_samples(test), own_test)
+
+
+def _texts(plan: Plan, task: Task, benchmark: datasets.Benchmark) -> Corpus:
+    train, test = datasets.load_texts(benchmark.name, plan.settings.data_dir)
+    own_test = _task_test(plan)
+    # The division needs only labels, and comes first so that no held-out text shapes the pieces.
+    labels = [_in_memory({"inputs": part.labels, "targets": part.labels}) for part in (train, test)]
+    division = _divide(plan, Pool(labels[0], own_test or labels[1]))
+    texts = train.texts
+    if plan.settings.partition.pooled:
+        pooled = [*train.texts, *test.texts]
+        texts = [pooled[row] for row in np.concatenate(division.train)]
+    vocabulary = train_vocabulary(texts)
+    task = Task(
+        task.recipe.model_copy(update={"vocabulary": vocabulary}), task.processor, task.file
+    )
+    tokens = [
+        {"inputs": encode(part.texts, vocabulary, *benchmark.shape), "targets": part.labels}
+        for part in (train, test)
+    ]
+    pool = Pool(_in_memory(tokens[0]), own_test or _in_memory(tokens[1]))
+    return _benchmark(task, pool, division, tokens[1], own_test)
+
+
+def _benchmark(
+    task: Task, pool: Pool, division: Division, test: Payload, own_test: Batches | None
+) -> Corpus:
+    corpus = _corpus(task, pool, division)
+    first = corpus.shards[0][: task.method.batch_size]
     corpus.first_batch = task.batches(pool.samples(first, None))
     if not corpus.held_out:
         corpus.test, corpus.test_samples = own_test or task.batches(test), lambda _: test

@@ -41,7 +41,7 @@ class Plan:
         }
         filled["public_dataset"] = _public_dataset(given, filled["dataset"], algorithm)
         if filled["dataset"] in BENCHMARKS and not (given.model or file.build_model):
-            filled["model"] = "pi-cnn"
+            filled["model"] = "tiny-bert" if BENCHMARKS[filled["dataset"]].is_text else "pi-cnn"
         if (model := filled.get("model") or given.model or "") in algorithm.model_variants:
             filled["model"] = algorithm.model_variants[model]
         if algorithm.uses_tiers:

@@ -16,6 +16,7 @@ from fedmq.learning.payloads import Payload
 from fedmq.learning.prediction import image_schema, read_inputs
 from fedmq.learning.task import Task
 from fedmq.learning.userdata import read_for_prediction
+from fedmq.learning.userdata.schema import Scale
 from fedmq.server.plan import Plan
 from fedmq.server.pools import Pool, Rows
 
@@ -36,34 +37,43 @@ def named_set(plan: Plan, name: str, progress: datasets.Progress) -> Callable[[T
     data_dir = plan.settings.data_dir
 
     def from_path(task: Task) -> Payload:
-        if benchmark := task.benchmark:
+        if (benchmark := task.benchmark) and not benchmark.is_text:
             # A benchmark's images travel as bytes, and are normalised where they arrive.
-            raw = image_schema(benchmark.shape, benchmark.classes, (0.0,), (1.0,))
+            channels = benchmark.shape[0]
+            unscaled = Scale(mean=(0,) * channels, deviation=(1,) * channels)
+            raw = image_schema(benchmark.shape, benchmark.classes, unscaled)
             images = read_for_prediction(Path(name), raw)[1]
             pixels = images.take(torch.from_numpy(_chosen(plan, len(images))))[0]
             return _unlabelled(pixels.to(torch.uint8), len(pixels))
         data = read_inputs(task, Path(name))[1]
         rows = _chosen(plan, len(data))
-        return _unlabelled(Pool(data, data).samples(rows, None)["inputs"], len(rows))
+        inputs = Pool(data, data).samples(rows, None)["inputs"]
+        return _unlabelled(inputs.short() if benchmark else inputs, len(rows))
 
     def from_benchmark(task: Task) -> Payload:
         schema = task.recipe.preprocessing
-        if task.benchmark:
+        if task.benchmark and not task.benchmark.is_text:
             return _unlabelled(_converted(pixels, task.benchmark.shape), len(pixels))
         if schema and schema.kind == "images":
             scaled = schema.input_scale.apply(_converted(pixels, schema.input_shape), axis=-3)
             return _unlabelled(scaled, len(pixels))
-        raise InputError(
-            f"--public-dataset {name} holds images, which cannot stand in for this run's data; "
-            "give a path to data of the run's own kind."
-        )
+        raise _other_kind(name, "images")
 
     if name not in datasets.BENCHMARKS:
         return from_path
+    if datasets.BENCHMARKS[name].is_text:  # The one set of texts, and so not the run's.
+        raise _other_kind(name, "texts")
     datasets.fetch(name, data_dir, progress)
     rows = _chosen(plan, datasets.count(name, "train", data_dir))
     pixels = datasets.load(name, "train", data_dir, rows).pixels
     return from_benchmark
+
+
+def _other_kind(name: str, kind: str) -> InputError:
+    return InputError(
+        f"--public-dataset {name} holds {kind}, which cannot stand in for this run's data; "
+        "give a path to data of the run's own kind."
+    )
 
 
 def _chosen(plan: Plan, available: int) -> Rows:

@@ -63,6 +63,8 @@ def test_catalogue():
         "mnist": 10,
         "cifar10": 10,
         "cifar100": 100,
+        "cinic10": 10,
+        "ag-news": 4,
     }
     with pytest.raises(InputError, match="did you mean 'cifar10'"):
         benchmark("CIFAR-10")

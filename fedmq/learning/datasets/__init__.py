@@ -1,11 +1,11 @@
-"""Benchmark image data sets, read from their publishers' files into numpy arrays."""
+"""Benchmark data sets, read from their publishers' files into numpy arrays."""
 
 from fedmq.learning.datasets.catalogue import BENCHMARKS, Benchmark, benchmark
 from fedmq.learning.datasets.copies import default_data_dir
 from fedmq.learning.datasets.download import Progress, fetch
 from fedmq.learning.datasets.errors import DatasetMissing
 from fedmq.learning.datasets.images import Images, Split
-from fedmq.learning.datasets.loading import count, load, load_pooled, locate
+from fedmq.learning.datasets.loading import count, load, load_pooled, load_texts, locate
 
 __all__ = [
     "BENCHMARKS",
@@ -20,5 +20,6 @@ __all__ = [
     "fetch",
     "load",
     "load_pooled",
+    "load_texts",
     "locate",
 ]

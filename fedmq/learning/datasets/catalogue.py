@@ -22,18 +22,32 @@ class Download:
 
 @dataclass(frozen=True)
 class Benchmark:
-    """A labelled image data set.
+    """A labelled data set.
 
-    `shape` is (channels, height, width). `grey_mean` and `grey_std` describe the training images'
-    luma, scaled to 0..1. A set without `downloads` ships inside the package.
+    `shape` is (channels, height, width), or for text the tokens that a sample is cut or padded to.
+    `grey_mean` and `grey_std` describe the training images' luma, scaled to 0..1, and `colours`
+    has a mean and a deviation for each channel. A set with no known checksum has only an `address`
+    to get it from by hand.
     """
 
     name: str
-    shape: tuple[int, int, int]
+    shape: tuple[int, ...]
     classes: tuple[str, ...]
-    grey_mean: float
-    grey_std: float
+    grey_mean: float = 0
+    grey_std: float = 1
     downloads: tuple[Download, ...] = ()
+    colours: tuple[tuple[float, float], ...] = ()
+    address: str | None = None
+    pools_test: bool = True
+    """Whether the survey's pool takes in the test split."""
+
+    @property
+    def is_text(self) -> bool:
+        return len(self.shape) == 1
+
+    @property
+    def is_packaged(self) -> bool:
+        return not (self.downloads or self.address)
 
 
 _CIFAR_SITE = "https://www.cs.toronto.edu/~kriz"
@@ -100,6 +114,15 @@ _FASHION_FILES = (
     ),
 )
 
+# fast.ai's mirror, since the authors' copy is behind Google Drive's pages.
+_AG_NEWS_FILES = (
+    Download(
+        "https://s3.amazonaws.com/fast-ai-nlp/ag_news_csv.tgz",
+        11_784_419,
+        "9a8c300eabb45750237fcc669f61cb8a3448f3ef6f6098e1ce340e444f6872be",
+    ),
+)
+
 BENCHMARKS: Mapping[str, Benchmark] = {
     entry.name: entry
     for entry in (
@@ -109,9 +132,38 @@ BENCHMARKS: Mapping[str, Benchmark] = {
             "fashion-mnist", (1, 28, 28), class_names.FASHION, 0.2860, 0.3530, _FASHION_FILES
         ),
         Benchmark("mnist", (1, 28, 28), class_names.DIGITS, 0.1307, 0.3081, _MNIST_FILES),
-        Benchmark("cifar10", (3, 32, 32), class_names.CIFAR10, 0.4809, 0.2392, _CIFAR10_FILES),
-        # Measured on a class-balanced 12,000 of the training images.
-        Benchmark("cifar100", (3, 32, 32), class_names.CIFAR100, 0.488, 0.250, _CIFAR100_FILES),
+        # The colours are those that the survey's code uses.
+        Benchmark(
+            "cifar10",
+            (3, 32, 32),
+            class_names.CIFAR10,
+            0.4809,
+            0.2392,
+            _CIFAR10_FILES,
+            colours=((0.4914, 0.247), (0.4822, 0.243), (0.4465, 0.261)),
+        ),
+        # The luma was measured on a class-balanced 12,000 of the training images.
+        Benchmark(
+            "cifar100",
+            (3, 32, 32),
+            class_names.CIFAR100,
+            0.488,
+            0.250,
+            _CIFAR100_FILES,
+            colours=((0.5071, 0.2675), (0.4867, 0.2565), (0.4408, 0.2761)),
+        ),
+        # The luma's figures are weighted means of the colours'.
+        Benchmark(
+            "cinic10",
+            (3, 32, 32),
+            class_names.CIFAR10,
+            0.469,
+            0.242,
+            colours=((0.4788, 0.242), (0.4722, 0.238), (0.4304, 0.259)),
+            address="https://datashare.is.ed.ac.uk/bitstream/handle/10283/3192/CINIC-10.tar.gz",
+            pools_test=False,
+        ),
+        Benchmark("ag-news", (128,), class_names.AG_NEWS, downloads=_AG_NEWS_FILES),
     )
 }
 

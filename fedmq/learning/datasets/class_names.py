@@ -7,6 +7,8 @@ FASHION = (
     "Ankle boot",
 )  # fmt: skip
 
+AG_NEWS = ("World", "Sports", "Business", "Sci/Tech")
+
 CIFAR10 = (
     "airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck",
 )  # fmt: skip

@@ -4,14 +4,16 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from fedmq.errors import InputError
-from fedmq.learning.datasets import cifar, idx
+from fedmq.learning.datasets import ag_news, cifar, cinic, idx
 from fedmq.learning.datasets.catalogue import Benchmark
 from fedmq.learning.datasets.errors import reading
 from fedmq.learning.datasets.images import Block, Split
 
+_SPLITS: tuple[Split, ...] = ("train", "test")
 _PACKAGED = Path(__file__).with_name("fashion_mini")
 
 # Folder names, in lower case and without punctuation, that stand for a set.
@@ -20,6 +22,8 @@ _FOLDER_NAMES = {
     "cifar100": {"cifar100"},
     "mnist": {"mnist"},
     "fashion-mnist": {"fashionmnist", "mnistfashion", "fmnist", "fashion"},
+    "cinic10": {"cinic10", "cinic"},
+    "ag-news": {"agnews", "agnewscsv"},
 }
 
 
@@ -29,17 +33,22 @@ class Copy:
 
     location: Path
     files: Mapping[Split, Sequence[Path]]
-    read: Callable[[Split], Iterator[Block]]
+    read: Callable[[Split], Iterator[Block]] | None = None
+    """None for text, which is read whole."""
+    exists: Callable[[Path], bool] = Path.is_file
 
     def present(self) -> list[Path]:
-        return [file for files in self.files.values() for file in files if file.is_file()]
+        return [file for files in self.files.values() for file in files if self.exists(file)]
 
     def is_whole(self) -> bool:
-        return all(file.is_file() for files in self.files.values() for file in files)
+        return all(self.exists(file) for files in self.files.values() for file in files)
 
     def require(self, *splits: Split) -> None:
         """Refuse a copy that lacks a file of these splits."""
-        absent = [file.name for split in splits for file in self.files[split] if not file.is_file()]
+        needed = (file for split in splits for file in self.files[split])
+        absent = [
+            file.relative_to(self.location).as_posix() for file in needed if not self.exists(file)
+        ]
         if absent:
             raise InputError(
                 f"{self.location} lacks {', '.join(absent)}; "
@@ -59,19 +68,59 @@ def resolve_data_dir(data_dir: Path | None) -> Path:
 
 def download_folder(dataset: Benchmark, data_dir: Path) -> Path:
     """Where the published files belong. IDX sets share file names, so each gets a folder."""
-    if dataset.name in cifar.LAYOUTS or _is_named_for(dataset.name, data_dir):
+    if _finder(dataset) is not _idx_copies or _is_named_for(dataset.name, data_dir):
         return data_dir
     return data_dir / dataset.name
 
 
 def find_copy(dataset: Benchmark, data_dir: Path) -> Copy | None:
     """The first whole copy, or else the first partial one. Both splits come from one copy."""
-    if not dataset.downloads:
+    if dataset.is_packaged:
         return _idx_copy(dataset, _PACKAGED)
-    candidates = _cifar_copies if dataset.name in cifar.LAYOUTS else _idx_copies
     with reading(data_dir):
-        copies = [copy for copy in candidates(dataset, data_dir) if copy.present()]
+        copies = [copy for copy in _finder(dataset)(dataset, data_dir) if copy.present()]
     return next((copy for copy in copies if copy.is_whole()), copies[0] if copies else None)
+
+
+def _finder(dataset: Benchmark) -> Callable[[Benchmark, Path], Iterator[Copy]]:
+    if dataset.name in cifar.LAYOUTS:
+        return _cifar_copies
+    return {"cinic10": _cinic_copies, "ag-news": _ag_news_copies}.get(dataset.name, _idx_copies)
+
+
+def _cinic_copies(dataset: Benchmark, data_dir: Path) -> Iterator[Copy]:
+    folders = _named_folders(dataset, data_dir)
+    # The archive has no top folder. Only "valid" tells its content from CIFAR-10 kept as images.
+    if _is_named_for(dataset.name, data_dir) or (data_dir / "valid").is_dir():
+        folders.append(data_dir)
+    for folder in folders:
+        files = {split: [folder / split / name for name in dataset.classes] for split in _SPLITS}
+        yield Copy(folder, files, partial(cinic.read_folder, folder, dataset=dataset), Path.is_dir)
+    for archive in _archives(cinic.ARCHIVE, [data_dir, *folders]):
+        read = partial(cinic.read_archive, archive, dataset=dataset)
+        yield Copy(archive, {split: [archive] for split in _SPLITS}, read)
+
+
+def _ag_news_copies(dataset: Benchmark, data_dir: Path) -> Iterator[Copy]:
+    # Only a folder's name tells these files from any other train.csv and test.csv.
+    folders = _named_folders(dataset, data_dir)
+    folders += [inner for folder in folders for inner in _named_folders(dataset, folder)]
+    if _is_named_for(dataset.name, data_dir):
+        folders.append(data_dir)
+
+    def unpacked(names: Mapping[Split, str]) -> Iterator[Copy]:
+        for folder in folders:
+            yield Copy(folder, {split: [folder / name] for split, name in names.items()})
+
+    yield from unpacked(ag_news.FILES)
+    for name in ag_news.ARCHIVES:
+        for archive in _archives(name, [data_dir, *folders]):
+            yield Copy(archive, {split: [archive] for split in _SPLITS})
+    yield from unpacked({"test": ag_news.FILES["test"]})
+
+
+def _archives(name: str, places: Sequence[Path]) -> list[Path]:
+    return [place if place.name == name else place / name for place in places]
 
 
 def _cifar_copies(dataset: Benchmark, data_dir: Path) -> Iterator[Copy]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,13 +26,22 @@ class Images:
     labels: NDArray[np.int64]
 
 
+class Pixels(Protocol):
+    """An array of images, or something that gives one for the rows asked for."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def __getitem__(self, rows: NDArray[Any], /) -> NDArray[np.uint8]: ...
+
+
 @dataclass(frozen=True)
 class Block:
     """Consecutive images, from row `start` of a split that has `split_size` rows in all."""
 
     start: int
     split_size: int
-    pixels: NDArray[np.uint8]
+    pixels: Pixels
     labels: NDArray[np.integer[Any]]
 
 

@@ -1,16 +1,18 @@
 """Loading a data set that is already on this machine."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedmq.errors import unknown_name
+from fedmq.errors import InputError, unknown_name
+from fedmq.learning.datasets import ag_news
 from fedmq.learning.datasets.catalogue import benchmark
 from fedmq.learning.datasets.copies import Copy, find_copy, resolve_data_dir
 from fedmq.learning.datasets.errors import DatasetMissing
-from fedmq.learning.datasets.images import Images, Split, gather
+from fedmq.learning.datasets.images import Block, Images, Split, gather
 
 
 def load(
@@ -18,10 +20,7 @@ def load(
 ) -> Images:
     """One split of a data set, or only `rows` of it in that order. Nothing is downloaded."""
     copy = _copy_of(name, data_dir)
-    if split not in copy.files:
-        raise unknown_name("split", split, copy.files)
-    copy.require(split)
-    return gather(copy.read(split), rows, f"the {split} split in {copy.location}")
+    return gather(_blocks(name, copy, split), rows, f"the {split} split in {copy.location}")
 
 
 def load_pooled(name: str, data_dir: Path | None, rows: NDArray[Any]) -> Images:
@@ -37,9 +36,12 @@ def load_pooled(name: str, data_dir: Path | None, rows: NDArray[Any]) -> Images:
 
 def count(name: str, split: Split, data_dir: Path | None) -> int:
     """The size of a split, from the start of its files."""
-    copy = _copy_of(name, data_dir)
-    copy.require(split)
-    return next(copy.read(split)).split_size
+    return next(_blocks(name, _copy_of(name, data_dir), split)).split_size
+
+
+def load_texts(name: str, data_dir: Path | None) -> tuple[ag_news.Texts, ag_news.Texts]:
+    """The training and the test split of a set of texts."""
+    return ag_news.read(locate(name, data_dir), benchmark(name))
 
 
 def locate(name: str, data_dir: Path | None) -> Path:
@@ -49,10 +51,23 @@ def locate(name: str, data_dir: Path | None) -> Path:
     return copy.location
 
 
+def _blocks(name: str, copy: Copy, split: Split) -> Iterator[Block]:
+    if copy.read is None:
+        raise InputError(f"{name} holds texts, not images.")
+    if split not in copy.files:
+        raise unknown_name("split", split, copy.files)
+    copy.require(split)
+    return copy.read(split)
+
+
 def _copy_of(name: str, data_dir: Path | None) -> Copy:
     data_dir = resolve_data_dir(data_dir)
     if copy := find_copy(benchmark(name), data_dir):
         return copy
+    if address := benchmark(name).address:
+        raise DatasetMissing(
+            f"There is no copy of {name} in {data_dir}; get {address} and put it there."
+        )
     raise DatasetMissing(
         f"There is no copy of {name} in {data_dir}; "
         f"get one with `fedmq data {name} --data-dir {data_dir}`."
