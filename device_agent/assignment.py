@@ -7,8 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from device_agent.allowances import allowance_of
 from device_agent.store import Store, worth_saving
 from fedmq.blobs import Blob
+from fedmq.budgets import Allowance
 from fedmq.concurrency import now
 from fedmq.executors import Done, Executor, Work, Workers, WorkFailed
 from fedmq.protocol.messages import (
@@ -56,7 +58,8 @@ class Assignment:
         self._receiver = receiver
         self._changed = changed
         self._phase: Phase = "download"
-        self._phase_began = now()
+        self._phase_began = self._ordered = self._stepped = now()
+        self._budget = task.budget
         self._seconds: dict[str, float] = defaultdict(float)
         self._samples = 0
         self._notes: list[str] = []
@@ -154,6 +157,10 @@ class Assignment:
                 "blob": done.blob.ref(),
                 "samples": done.samples,
                 "steps": done.steps,
+                "trained": done.trained,
+                "work": done.work,
+                "cut_short": done.cut_short,
+                "wrap_up": round(now() - self._stepped, 6) if done.steps else 0.0,
                 "calls": self._calls,
                 "state": done.state and done.state.digest,
                 "seconds": {phase: round(seconds, 6) for phase, seconds in self._seconds.items()},
@@ -198,6 +205,8 @@ class Assignment:
             waiting.set_result(message)
 
     def _training(self, samples: int) -> None:
+        if samples > self._samples:
+            self._stepped = now()
         self._samples = samples
         if self._phase != "train":
             self._enter("train")
@@ -221,8 +230,15 @@ class Assignment:
             task.timeout,
             resources.allowed,
             task.tier,
+            self._allowance(),
         )
         return await resources.workers.run(work, progress, self._call)
+
+    def _allowance(self) -> Allowance:
+        received = self._receiver.bytes_received - self._bytes_before
+        # Less than a chunk shows the link's latency, not its rate.
+        rate = self._seconds["download"] / max(received, self.task.chunk_bytes)
+        return allowance_of(self._budget, self._ordered, rate)
 
     async def _find(self, ref: BlobRef) -> Blob | None:
         if (found := self._store.find(ref)) is None:

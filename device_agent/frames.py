@@ -8,6 +8,7 @@ from typing import Any
 import msgpack
 
 from fedmq.blobs import Blob
+from fedmq.budgets import Allowance
 from fedmq.executors import Done, Work
 
 LENGTH = struct.Struct("<Q")
@@ -31,7 +32,8 @@ def unpack(body: bytes) -> tuple[int, str, Frame]:
 def to_work(fields: Frame) -> Work:
     inputs = {name: to_blob(blob) for name, blob in fields["inputs"].items()}
     folders = {name: fields[name] and Path(fields[name]) for name in ("data_dir", "output_dir")}
-    return Work(**{**fields, **folders, "inputs": inputs})
+    allowance = Allowance(**fields["allowance"])
+    return Work(**{**fields, **folders, "inputs": inputs, "allowance": allowance})
 
 
 def to_done(fields: Frame) -> Done:
@@ -39,7 +41,9 @@ def to_done(fields: Frame) -> Done:
     return Done(**{**fields, **blobs})
 
 
-def _plain(value: Blob | Path) -> Any:
+def _plain(value: Blob | Allowance | Path) -> Any:
+    if isinstance(value, Allowance):
+        return vars(value)
     return [value.digest, value.size, value.source] if isinstance(value, Blob) else str(value)
 
 

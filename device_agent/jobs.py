@@ -16,6 +16,7 @@ from fedmq.algorithms import Algorithm, Device
 from fedmq.algorithms.device import Extras
 from fedmq.algorithms.registry import build_algorithm
 from fedmq.blobs import Blob
+from fedmq.budgets import Stopwatch
 from fedmq.concurrency import now
 from fedmq.errors import FedmqError
 from fedmq.executors import Caller, Done, Work, WorkFailed
@@ -59,6 +60,7 @@ class _Job:
         self._work = work
         self._caller = call
         self._tick = tick
+        self._watch: Stopwatch | None = None
         self._seconds: dict[str, float] = {}
         self._recipe = Recipe.model_validate(self._input("recipe"))
         self._method = self._recipe.method
@@ -114,6 +116,7 @@ class _Job:
     async def _train(self) -> Done:
         device, payload = self._device(), self._payload()
         with self._phase("train"):
+            watch = self._watch = Stopwatch(self._work.allowance)
             seed_everything(self._work.seed, self._task.processor)
             result = await self._algorithm.train(payload, device)
         if not isinstance(result, dict):
@@ -125,7 +128,12 @@ class _Job:
             with self._phase("encode"):
                 state = self._store({"format": _STATE_FORMAT, "state": device.state})
         done = self._answer(result, device.samples, device.steps, epochs=device.epochs)
-        return replace(done, state=state)
+        # Time may run out at the very last step. A loop of the algorithm's own shows no `work`.
+        finished = device.work >= self._work.allowance.work and device.epoch > 0
+        cut_short = watch.ran_out and not finished
+        return replace(
+            done, state=state, trained=int(device.trained), work=device.work, cut_short=cut_short
+        )
 
     async def _evaluate(self) -> Done:
         """On the validation part if there is one, and then on the test part as well."""
@@ -204,6 +212,8 @@ class _Job:
             saved.get("state", {}),
             (lambda: task.batches(self._input("public"))) if "public" in work.inputs else None,
             self._call,
+            work.allowance.work,
+            lambda: self._watch is None or self._watch.step_taken(),
         )
         return Device(task, work.client, work.seed, *self._data, self._tick, extras)
 

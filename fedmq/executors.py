@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Protocol, Self, TypeVar
 
 from fedmq.blobs import Blob
+from fedmq.budgets import Allowance
 from fedmq.protocol.messages import Cause, TierName
 
 T = TypeVar("T")
@@ -58,6 +59,7 @@ class Work:
     allowed: Sequence[str] = ()
     """The files and modules of code that the device's owner lets a job run."""
     tier: TierName | None = None
+    allowance: Allowance = field(default_factory=Allowance)
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,11 @@ class Done:
     seconds: Mapping[str, float] = field(default_factory=dict)
     state: Blob | None = None
     """The client's private state, as the job leaves it."""
+    trained: int = 0
+    """The samples in all its steps."""
+    work: float = 1.0
+    """The multiple of the set epochs that it trained for."""
+    cut_short: bool = False
 
 
 Caller = Callable[[Blob], Awaitable[Blob]]

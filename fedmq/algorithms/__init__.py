@@ -3,6 +3,7 @@
 from fedmq.algorithms.averaging import Mean, average
 from fedmq.algorithms.device import Device
 from fedmq.algorithms.interface import Algorithm, Fleet, Missing, Offer, Reply, Service
+from fedmq.algorithms.pace import Pace
 from fedmq.learning.tiers import Tier
 
 __all__ = [
@@ -12,6 +13,7 @@ __all__ = [
     "Mean",
     "Missing",
     "Offer",
+    "Pace",
     "Reply",
     "Service",
     "Tier",

@@ -1,5 +1,6 @@
 """A device as an algorithm sees it during one job."""
 
+import math
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -24,6 +25,10 @@ class Extras:
     state: dict[str, Any] = field(default_factory=dict)
     public: Callable[[], Batches] | None = None
     call: Callable[[Payload], Awaitable[Payload]] | None = None
+    work: float = 1.0
+    """Multiplies the epochs of each `fit`."""
+    step_taken: Callable[[], bool] = lambda: True
+    """Says whether there is time for another."""
 
 
 class Device:
@@ -48,6 +53,8 @@ class Device:
         self.samples = 1 if data is None else len(data)
         """The reply's weight in an average."""
         self.steps = 0
+        self.trained = 0
+        """The samples in those steps."""
         self.epoch = 0
         """The epochs that the latest `fit` has finished."""
         self.epochs: list[dict[str, float]] = []
@@ -55,6 +62,12 @@ class Device:
         self._data = data
         self._test_data = test_data
         self._tick = tick
+        self._samples_set = self._samples_fitted = 0
+
+    @property
+    def work(self) -> float:
+        """The multiple of their set epochs that the calls of `fit` have trained for."""
+        return self._samples_fitted / self._samples_set if self._samples_fitted else 1.0
 
     @property
     def data(self) -> Batches:
@@ -77,7 +90,8 @@ class Device:
     async def tick(self, samples: int) -> bool:
         """Report one step, and learn whether to go on. A loop of your own calls it each batch."""
         self.steps += 1
-        return await self._tick(samples)
+        self.trained += samples
+        return await self._tick(samples) and self._extras.step_taken()
 
     async def alive(self, samples: int = 0) -> bool:
         """Report a batch that trained nothing, such as one of predictions."""
@@ -98,12 +112,20 @@ class Device:
         """Train `model` on this client's data as the settings say. Returns the last mean loss.
 
         `gradients` replaces the forward and backward pass, and each of `parts` is clipped on its
-        own. The other arguments override the task and the settings.
+        own. The other arguments override the task and the settings. Under `--fit-work` or
+        `--deadline` it may train for more or less than the epochs, but never for no step.
         """
         method = self.task.method
         scored = method.training.epoch_accuracy and data is None and self.task.built(model)
         data = self.data if data is None else data
+        epochs = method.epochs if epochs is None else epochs
         self.epoch = 0
+        self._samples_set += epochs * len(data)
+        enough = self._samples_fitted + self._extras.work * epochs * len(data)
+
+        async def tick(samples: int) -> bool:
+            self._samples_fitted += samples
+            return await self.tick(samples) and self._samples_fitted < enough
 
         async def after_epoch(number: int) -> None:
             self.epoch = number
@@ -115,10 +137,10 @@ class Device:
             Flipped(data) if method.training.flip else data,
             optimizer or self.task.optimizer(model),
             loss=loss or self.task.loss,
-            epochs=method.epochs if epochs is None else epochs,
+            epochs=math.ceil(self._extras.work * epochs),
             batch_size=method.batch_size,
             decay=method.training.decay,
-            tick=self.tick,
+            tick=tick,
             after_epoch=after_epoch,
             gradients=gradients,
             clip=clip or method.training.clip,

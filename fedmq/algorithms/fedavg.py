@@ -16,7 +16,7 @@ class FedAvg(Algorithm):
     sends: ClassVar[str] = "its weights"
 
     async def step(self, state: Payload, fleet: Fleet) -> Payload:
-        offer = Offer(shared=state, expect=state)
+        offer = Offer(shared=state, expect=state, base=state)
         replies = await fleet.gather(dict.fromkeys(fleet.sample(), offer))
         return await fleet.compute(average, replies)
 

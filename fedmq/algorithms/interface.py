@@ -14,6 +14,7 @@ from pydantic import BaseModel, ConfigDict
 from torch import nn
 
 from fedmq.algorithms.device import Device
+from fedmq.algorithms.pace import Pace
 from fedmq.learning.batches import Batches
 from fedmq.learning.payloads import Payload, Weights
 from fedmq.learning.task import Task
@@ -45,6 +46,11 @@ class Offer:
     """Called for each try at the job, once the device is at work. Not for `Fleet.submit`."""
     repeatable: bool = True
     """False if the service changes what other jobs share, so that no stored reply will do."""
+    base: Payload | None = None
+    """The weights that the reply is a trained version of, laid out as they are in the reply.
+
+    With it, the runtime can correct for clients that took unequal numbers of steps.
+    """
 
 
 @dataclass(frozen=True)
@@ -89,6 +95,12 @@ class Fleet(Protocol):
         """The public set, if the algorithm asks for one. Use it inside `compute`."""
 
     def tier(self, client: int) -> Tier: ...
+
+    def pace(self, client: int) -> Pace | None:
+        """Of the client's device, or of the typical device if it may go to any.
+
+        None until something has been measured, as after a resume.
+        """
 
     def sample(self) -> list[int]:
         """This round's `--per-round` clients, in order."""

@@ -192,6 +192,28 @@ class Shard(Part):
     samples: BlobRef
 
 
+class Fit(Part):
+    """Lets a job train for more or less than the set epochs."""
+
+    seconds: Seconds
+    """For its download and its training."""
+    set_seconds: Annotated[float, Field(gt=0)] | None = None
+    """What the set epochs take on this device, if that is known."""
+    least: Annotated[float, Field(gt=0)]
+    most: Annotated[float, Field(gt=0)]
+    """Multiples of the set epochs."""
+
+
+class Budget(Part):
+    """A job's time, counted from this order. It is no part of the job's identity."""
+
+    stop: Seconds | None = None
+    """When training ends, whatever is left of it."""
+    reply_bytes: Count = 0
+    """An upload that `stop` does not allow for. The device judges its time by its download."""
+    fit: Fit | None = None
+
+
 class Order(Exchange):
     previous: Token | None = None
     """How the device's last job ended: "done", "cancelled", or the cause of its failure."""
@@ -220,6 +242,7 @@ class Task(Order):
     """Other versions that a checkpoint may need."""
     calls: bool = False
     """Part of the job runs on the server, so it lasts no longer than this turn."""
+    budget: Budget | None = None
 
 
 class Release(Order):
@@ -269,6 +292,14 @@ class Reply(JobReport):
     blob: BlobRef
     samples: int
     steps: Count
+    trained: Count = 0
+    """The samples in all its steps."""
+    work: Annotated[float, Field(gt=0)] = 1.0
+    """The multiple of the set epochs that it trained for."""
+    cut_short: bool = False
+    """Its time ran out."""
+    wrap_up: Seconds = 0.0
+    """From its last step until this was ready."""
     calls: Count = 0
     state: Digest | None = None
     """The version of the client's private state that the job has left."""

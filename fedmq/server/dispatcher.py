@@ -9,11 +9,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import NoReturn
 
+from fedmq.algorithms import Pace
 from fedmq.concurrency import now
 from fedmq.errors import FedmqError
-from fedmq.protocol.messages import DeviceStatus
+from fedmq.protocol.messages import DeviceStatus, TierName
 from fedmq.protocol.timing import REPORTS_PER_TIMEOUT
 from fedmq.server.jobs import Answer, Job, Setback
+from fedmq.server.paces import typical
 from fedmq.server.remote import RemoteDevice, Services
 
 log = logging.getLogger(__name__)
@@ -91,6 +93,12 @@ class Dispatcher:
             self.devices[name] = RemoteDevice(name, self._services, self._ended)
         return self.devices[name]
 
+    def pace(self, home: str | None, tier: TierName | None) -> Pace | None:
+        """Of the device `home`, or with None of the typical one."""
+        if home:
+            return self.device(home).pace.pace(tier)
+        return typical(device.pace.pace(tier) for device in self.devices.values() if device.present)
+
     def add(self, job: Job) -> None:
         self.jobs[job.spec.id] = self._queues[job.home][job.spec.id] = job
         self._services.broadcast.needed_by(job.spec)
@@ -104,7 +112,7 @@ class Dispatcher:
             self._finish(job, None)
         for device in self.devices.values() if cancelled else ():
             if device.job in cancelled:
-                device.release()
+                device.cancel()
                 self.dispatch_soon(device)
 
     def status(self, name: str, status: DeviceStatus) -> None:

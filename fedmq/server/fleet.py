@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
-from fedmq.algorithms import Missing, Offer, Reply
+from fedmq.algorithms import Missing, Offer, Pace, Reply
 from fedmq.concurrency import now
 from fedmq.errors import FedmqError
 from fedmq.executors import Executor
@@ -111,6 +111,9 @@ class ServerFleet:
 
     def tier(self, client: int) -> Tier:
         return self._clients.tier(client, self.task)
+
+    def pace(self, client: int) -> Pace | None:
+        return self._dispatcher.pace(self._clients.home(client), self._clients.tiers.get(client))
 
     def begin(self, number: int, avoided: Collection[int] = ()) -> None:
         """Start a try at round `number`, sampling the `avoided` clients last."""

@@ -34,6 +34,7 @@ from fedmq.server.broadcast import Broadcast
 from fedmq.server.checks import Rejected, check_reply, check_samples
 from fedmq.server.choice import passed_over_by
 from fedmq.server.jobs import Answer, Job, Setback
+from fedmq.server.paces import DevicePace
 from fedmq.server.serving import Serving
 from fedmq.server.spool import Spool
 from fedmq.server.uplink import Uplink
@@ -80,7 +81,16 @@ class _Attempt:
     began: float = field(default_factory=now)
     phase: str = "task"
     samples: int = 0
+    counted: float = 0.0
+    """When `samples` was reported."""
     bytes_down: int = 0
+    bytes_asked: int = 0
+    """For its download. It runs ahead of `bytes_down`, which waits for a report."""
+    bytes_returned: int = 0
+    """In the answers to its calls."""
+    bytes_up_before: int = 0
+    """The job's count as the latest upload began."""
+    phase_began: float = field(default_factory=now)
     restarts: int = 0
     upload: asyncio.Task[None] | None = None
     """Takes in the reply, or a call."""
@@ -99,6 +109,7 @@ class RemoteDevice:
         self.silent = False
         self.passed_over_by: str | None = None
         self.away_since = services.uplink.clock
+        self.pace = DevicePace()
         self._services = services
         self._endpoint = services.endpoint
         self._ended = ended
@@ -167,7 +178,8 @@ class RemoteDevice:
             if restarted:
                 self._stop_upload(attempt)
                 attempt.restarts += 1
-                attempt.phase, attempt.bytes_down = "task", 0
+                attempt.phase, attempt.phase_began = "task", now()
+                attempt.bytes_down = attempt.bytes_asked = attempt.bytes_returned = 0
                 attempt.serving = self._serving(attempt.job)
                 self._turn += 1
                 if attempt.restarts > _RESTARTS_IN_A_JOB:
@@ -185,6 +197,23 @@ class RemoteDevice:
     def _serving(self, job: Job) -> Serving | None:
         seed = derive_seed(self._services.seed, "serve", job.spec.client, job.spec.sequence)
         return Serving(job.serve, seed) if job.serve else None
+
+    def cancel(self) -> None:
+        """End its job, and learn what can be learned from how far it got."""
+        if (attempt := self._attempt) and attempt.job.spec.kind == "train":
+            job, phase = attempt.job, attempt.phase.replace("task", "download")
+            job.bytes_down += max(0, attempt.bytes_asked - attempt.bytes_down)
+            chunk, seconds = self._services.chunk_bytes, now() - attempt.phase_began
+            if attempt.serving:  # Its phases are those of its calls.
+                most = 0
+            elif phase == "download":
+                most = attempt.bytes_asked or sum(ref.size for ref in job.spec.refs())
+            elif phase == "upload":
+                most = job.bytes_up - attempt.bytes_up_before + chunk
+            else:
+                most, seconds = attempt.samples, attempt.counted - attempt.phase_began
+            self.pace.cancelled(phase, job.spec.tier, most, seconds)
+        self.release()
 
     def release(self, outcome: str = "cancelled") -> None:
         self._previous = outcome
@@ -266,12 +295,17 @@ class RemoteDevice:
             case Progress():
                 if report.phase != attempt.phase:
                     attempt.advanced = self._clock
+                    if report.phase == "train":
+                        attempt.phase_began = now()
                 attempt.phase, attempt.samples = report.phase, report.samples
+                attempt.counted = now()
             case Failure():
                 self._end(Setback(self.name, report.cause, report.summary, report.detail))
             case Call():
                 self._called(attempt, report)
             case Reply():
+                if attempt.job.spec.kind == "train":
+                    self.pace.replied(report, attempt.job.spec.tier, attempt.bytes_returned)
                 attempt.phase = "waiting to upload"
                 attempt.upload = self._endpoint.background.start(self._collect(attempt, report))
 
@@ -295,6 +329,7 @@ class RemoteDevice:
             attempt.upload = None
             self._reject(str(problem) or "it does not match its hash")
             return
+        attempt.bytes_returned += serving.latest.size
         serving.calls, serving.seconds = call.number, now() - arrived
         attempt.upload, attempt.phase, attempt.advanced = None, "download", self._clock
         self._return(serving, call)
@@ -323,6 +358,7 @@ class RemoteDevice:
         if blob is None or blob.digest != want.digest:
             return
         attempt.heard = self._clock
+        attempt.bytes_asked += min(blob.size, len(want.chunks) * services.chunk_bytes)
         if want.shared and ref and ref.shared:
             services.broadcast.publish(want, blob, services.chunk_bytes)
         else:
@@ -346,6 +382,7 @@ class RemoteDevice:
                 raise Rejected(f"it claims {reply.calls} calls, and {served} were served")
             path = services.spool.reply_path(job.spec, reply.blob.digest)
             blob = await self._fetch(attempt, reply.blob, path)
+            self.pace.uploaded(job.bytes_up - attempt.bytes_up_before, now() - attempt.phase_began)
             attempt.phase = "being checked"
             result = await services.executor.run(self._accept, job, reply, blob, attempt.serving)
         except (Rejected, WrongHash) as problem:
@@ -361,6 +398,7 @@ class RemoteDevice:
         services = self._services
         async with services.upload_slots:
             attempt.phase, attempt.advanced = "upload", self._clock
+            attempt.phase_began, attempt.bytes_up_before = now(), attempt.job.bytes_up
             services.uploading += 1
             try:
                 blob = await self._receiver.fetch(ref, services.chunk_bytes, path)
