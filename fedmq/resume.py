@@ -11,6 +11,7 @@ from fedmq.settings import Settings
 RUNS = Path("runs")
 
 _WHERE_THINGS_ARE = ("broker", "join", "prefix", "devices", "data_dir", "out", "resume", "push")
+_TIMING = ("deadline", "fit_work")
 _FREE_SECTIONS = ("fleet.", "machine.", "report.")
 
 
@@ -30,7 +31,7 @@ def check_unchanged(saved: Settings, given: Settings) -> None:
     before, after = _values(saved), _values(given)
     for name in {**before, **after}:
         old, new = before.get(name), after.get(name)
-        if old == new or name in _WHERE_THINGS_ARE or name.startswith(_FREE_SECTIONS):
+        if old == new or name in _WHERE_THINGS_ARE + _TIMING or name.startswith(_FREE_SECTIONS):
             continue
         if name == "task" and old and new:  # It may have moved; a change of its code is reported.
             continue

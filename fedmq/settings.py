@@ -1,5 +1,8 @@
 """Every setting, with its default and its limits."""
 
+import math
+import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -35,6 +38,15 @@ def _one_for_each_tier(value: Any) -> Any:
     if len(values := _split_at_commas(value)) != len(TIER_NAMES):
         raise ValueError("must be three numbers, for the large, the medium and the small tier")
     return values
+
+
+def _seconds_or_percentile(value: Any) -> Any:
+    if value is None or re.fullmatch(r"p(100|[1-9]\d?(\.\d+)?)", str(value)):
+        return value
+    with suppress(ValueError, TypeError):
+        if not isinstance(value, bool) and 0 < float(value) < math.inf:
+            return float(value)
+    raise ValueError("must be seconds above 0, or a percentile of recent job times such as p90")
 
 
 Whole = Annotated[int, BeforeValidator(_not_a_switch)]
@@ -118,6 +130,12 @@ class EvaluationSettings(Section):
 class FleetSettings(Section):
     device_timeout: Number = Field(default=20, ge=1)
     quorum: Number = Field(default=0.5, ge=0, le=1)
+    over_select: Whole = Field(default=0, ge=0)
+    fastest_first: bool = False
+    spread_clients: bool = False
+    min_work: Number = Field(default=0.05, gt=0, le=1)
+    max_work: Number = Field(default=10, ge=1, le=1_000_000)
+    normalise: bool = True
     # Fits the 128 KB limit of some brokers, and crosses a 1 Mbit/s link in a second.
     chunk_bytes: Whole = Field(
         default=120 * 1024, ge=limits.MIN_CHUNK_BYTES, le=limits.MAX_CHUNK_BYTES
@@ -181,6 +199,8 @@ class Settings(Method):
     rounds: Whole | None = Field(default=None, ge=1)
     max_minutes: Number | None = Field(default=None, gt=0)
     target_accuracy: Number | None = Field(default=None, gt=0, le=1)
+    deadline: Annotated[float | str | None, BeforeValidator(_seconds_or_percentile)] = None
+    fit_work: bool = False
     pin_clients: bool = False
     data_dir: Path | None = None
     broker: str | None = Field(default=None, repr=False)

@@ -67,6 +67,8 @@ class Reply:
     """Reads the payload. Call it inside `Fleet.compute`, in the step that got the reply."""
     served: Callable[[], Payload] = field(default=dict, repr=False)
     """Reads the result of the job's service, likewise."""
+    offered: Callable[[], Payload] = field(default=dict, repr=False)
+    """Reads what the job was sent, likewise, which may be from an earlier step."""
 
 
 @dataclass(frozen=True)
@@ -103,7 +105,7 @@ class Fleet(Protocol):
         """
 
     def sample(self) -> list[int]:
-        """This round's `--per-round` clients, in order."""
+        """This round's `--per-round` clients in order, and then any that are over-selected."""
 
     async def gather(self, offers: Mapping[int, Offer]) -> list[Reply]:
         """Offer each client its job, and return the replies in client order.
@@ -113,6 +115,15 @@ class Fleet(Protocol):
 
     async def take_turn(self, client: int, offer: Offer) -> Reply | Missing:
         """One job, awaited. The quorum is counted over all the turns of the step, at its end."""
+
+    def vacancies(self) -> list[int]:
+        """The clients to submit jobs for, so that `--per-round` are under way.
+
+        They are drawn at random from those without one, on the devices that have the fewest.
+        """
+
+    def discard(self, reply: Reply, reason: str) -> None:
+        """Have the round's record list a reply that is not used as missing."""
 
     async def submit(self, client: int, offer: Offer) -> None:
         """Start a job whose end `next` returns, in this step or a later one."""
@@ -136,6 +147,8 @@ class Algorithm(BaseModel, ABC):
     sends: ClassVar[str] = ""
     """What a client returns, in a few words. `fedmq algorithms` shows it, with `family`."""
     needs_data: ClassVar[bool] = True
+    asynchronous: ClassVar[bool] = False
+    """Whether it steps by `submit` and `next`, so that no round waits and no deadline applies."""
     keeps_state: ClassVar[bool] = False
     """Whether `device.state` lasts. Each client then stays on one device, and is scored there."""
     uses_tiers: ClassVar[bool] = False

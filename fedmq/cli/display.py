@@ -120,6 +120,8 @@ class Display(Observer):
             parts.append(
                 f"{len(record.missing)} of {record.reported + len(record.missing)} missing"
             )
+        if record.cut_short:
+            parts.append(f"{len(record.cut_short)} cut short")
         say("  ".join(parts))
 
     def finished(self, summary: "Summary") -> None:
@@ -133,6 +135,10 @@ class Display(Observer):
         if best := summary.best:
             tiers = f" ({_by_tier(best.tiers)})" if best.tiers else ""
             say(f"Test accuracy at each client's best round: {best.accuracy:.1%}{tiers}")
+        if left := summary.left_out:
+            named = [f"client {c} in {_count(n, 'round')}" for c, n in list(left.items())[:5]]
+            more = f", and {len(left) - 5} more in summary.json" if len(left) > 5 else ""
+            say(f"Left out: {', '.join(named)}{more}.")
         accuracy = "" if summary.accuracy is None else f" at {summary.accuracy:.1%} accuracy"
         say(
             f"Finished {_count(summary.rounds, 'round')} in {summary.elapsed_s:.1f} s{accuracy}. "

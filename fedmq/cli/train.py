@@ -37,6 +37,8 @@ _SETTINGS = [
     ("--pin-clients", None, "Keep each client on one device, staged before timing starts."),
     ("--max-minutes", "M", "Stop after this much training."),
     ("--target-accuracy", "A", "Stop at this accuracy, from 0 to 1."),
+    ("--deadline", "SECONDS", "Close a round after this long, or at a percentile such as p90."),
+    ("--fit-work", None, "Give each device as many steps as fit the round."),
     ("--broker", "URL", "mqtt://HOST:PORT or mqtts://HOST:PORT; also FEDMQ_BROKER."),
     ("--join", "FILE", "The server's join file: its broker, prefix and credentials."),
     ("--prefix", "TOPIC", "The fleet's topics.  [default: fedmq/default]"),

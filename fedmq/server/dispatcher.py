@@ -7,6 +7,8 @@ import asyncio
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from functools import partial
+from itertools import product
 from typing import NoReturn
 
 from fedmq.algorithms import Pace
@@ -64,6 +66,7 @@ class Dispatcher:
         self._queues: dict[str | None, dict[str, Job]] = defaultdict(dict)
         self._orders_due: dict[str, RemoteDevice] = {}
         self._dispatch_due = False
+        self._samples_in_a_job = 0.0
         self._last_detail = ""
         self._last_explanation = ""
 
@@ -114,6 +117,22 @@ class Dispatcher:
             if device.job in cancelled:
                 device.cancel()
                 self.dispatch_soon(device)
+
+    def leave_out(self, jobs: Iterable[Job], why: str) -> list[Job]:
+        """End those of `jobs` as late that have not ended and whose replies have not arrived."""
+        places = {device.job: device for device in self.devices.values() if device.job}
+        late = []
+        for job in jobs:
+            job.last_try, device = True, places.get(job)
+            if self.jobs.get(job.spec.id) is not job or (device and device.being_checked):
+                continue
+            if device:
+                device.cancel()
+                self.dispatch_soon(device)
+            name = device.name if device else job.home or "in the queue"
+            self._finish(job, Setback(name, "late", why))
+            late.append(job)
+        return late
 
     def status(self, name: str, status: DeviceStatus) -> None:
         known = self.devices.get(name)
@@ -207,9 +226,15 @@ class Dispatcher:
         free = [device for device in devices if device.job is None and device.present]
         free = [device for device in free if not self._start(device, self._held_job(device))]
         fit = self._fit() if free and room > 0 and self._queues[None] else set()
+        groups = [free]
+        if self._services.settings.fastest_first and (jobs := self._queues[None]):
+            job = next(iter(jobs.values()))
+            free.sort(key=partial(_forecast, job=job, samples=self._samples_in_a_job))
+            # The slower ones get only what these leave.
+            groups = [free[: len(jobs)], *([device] for device in free[len(jobs) :])]
         # After work that is already done come shards that are already sent, then anything.
-        for choose in (self._own_job, self._familiar_job, self._any_job):
-            for device in free:
+        for group, choose in product(groups, (self._own_job, self._familiar_job, self._any_job)):
+            for device in group:
                 if room > 0 and device.job is None:
                     room -= self._start(device, choose(device, fit))
 
@@ -253,6 +278,7 @@ class Dispatcher:
         record = self._records[device.name]
         if isinstance(outcome, Answer):
             record.succeeded()
+            self._samples_in_a_job = outcome.trained / outcome.work or self._samples_in_a_job
             self._finish(job, outcome)
             return
         job.setbacks.append(outcome)
@@ -273,7 +299,7 @@ class Dispatcher:
             self._services.endpoint.background.fail(error)
 
     def _worth_another_try(self, job: Job) -> bool:
-        if job.home:
+        if job.home or job.last_try:
             return False
         failures = [setback for setback in job.setbacks if setback.cause != "absent"]
         if len(failures) >= _TRIES or len(job.setbacks) - len(failures) >= _ABSENCES:
@@ -297,6 +323,14 @@ class Dispatcher:
             job.outcome.cancel()
         elif not job.outcome.done():
             job.outcome.set_result(outcome)
+
+
+def _forecast(device: RemoteDevice, job: Job, samples: float) -> float:
+    """Zero for a device that has not been measured, so that it gets its chance."""
+    spec = job.spec
+    size = sum(ref.size for ref in spec.inputs.values() if not ref.lasting)
+    pace = device.pace.pace(spec.tier)
+    return pace.seconds(samples, size, size) if pace else 0.0
 
 
 def _failed_on(job: Job) -> set[str]:

@@ -2,10 +2,8 @@
 
 import asyncio
 import math
-import random
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
@@ -18,15 +16,20 @@ from fedmq.executors import Executor
 from fedmq.learning.batches import Batches
 from fedmq.learning.hardware import Seeded
 from fedmq.learning.payloads import Payload
+from fedmq.learning.statistics import buffer_names
 from fedmq.learning.task import Task
 from fedmq.learning.tiers import Tier
 from fedmq.seeds import derive_seed
 from fedmq.server.clients import Clients
 from fedmq.server.dispatcher import Dispatcher
 from fedmq.server.jobs import Answer, Job, JobSpec, Setback
+from fedmq.server.normalising import normalised
 from fedmq.server.observer import Observer
-from fedmq.server.offers import payload_of, write_offers
+from fedmq.server.offers import offered_to, payload_of, write_offers
+from fedmq.server.policy import Policy
+from fedmq.server.sampling import shuffled, spread
 from fedmq.server.spool import Spool
+from fedmq.server.tally import Tally
 from fedmq.settings import Settings
 
 T = TypeVar("T")
@@ -51,20 +54,6 @@ class FleetState(BaseModel):
     states: dict[int, str] = {}
     """The version of each client's private state."""
     earlier_states: dict[int, str] = {}
-
-
-@dataclass
-class Tally:
-    """What has happened in a round so far."""
-
-    began: float | None = None
-    offered: int = 0
-    ended: int = 0
-    reported: int = 0
-    bytes_down: int = 0
-    bytes_up: int = 0
-    missing: dict[str, str] = field(default_factory=dict)
-    local_epochs: dict[str, list[dict[str, float | None]]] = field(default_factory=dict)
 
 
 class ServerFleet:
@@ -98,6 +87,8 @@ class ServerFleet:
         self._avoided: Collection[int] = ()
         self._draws = self._computations = 0
         self._turns: list[Job] = []
+        self._policy = Policy(settings, dispatcher)
+        self._buffers: list[str] | None = None
 
     @property
     def clients(self) -> int:
@@ -145,12 +136,30 @@ class ServerFleet:
         self._finished.clear()
 
     def sample(self) -> list[int]:
+        order, count = self._draw(range(self.clients), self._avoided), self._per_round
+        if self._settings.fleet.spread_clients:
+            order = spread(order, self._clients.homes, last=self._avoided)
+        return sorted(order[:count]) + order[count : count + self._settings.fleet.over_select]
+
+    def vacancies(self) -> list[int]:
+        busy, homes = {job.spec.client for job in self._submitted.values()}, self._clients.homes
+        present = set(self._dispatcher.present)
+        away = {client for client, home in homes.items() if home not in present}
+        order = self._draw((client for client in range(self.clients) if client not in busy), away)
+        return spread(order, homes, busy, away)[: max(0, self._per_round - len(self._submitted))]
+
+    def _draw(self, clients: Iterable[int], last: Collection[int]) -> list[int]:
         seed = derive_seed(self._settings.seed, "sample", self.round, self._draws)
         self._draws += 1
-        # Only `random()` is promised to stay the same from one Python to the next.
-        draw = random.Random(seed).random
-        order = sorted(range(self.clients), key=lambda client: (client in self._avoided, draw()))
-        return sorted(order[: self._settings.per_round])
+        return shuffled(clients, seed, last)
+
+    @property
+    def _per_round(self) -> int:
+        return min(self._settings.per_round or self.clients, self.clients)
+
+    def discard(self, reply: Reply, reason: str) -> None:
+        self.tally.reported -= 1
+        self.tally.missing[str(reply.client)] = f"{reply.device}: {reason}"
 
     async def compute(self, function: Callable[..., T], /, *arguments: Any) -> T:
         self._computations += 1
@@ -161,14 +170,30 @@ class ServerFleet:
         if not offers:
             raise ValueError("gather needs at least one offer")
         jobs = await self._offer(offers)
-        await self._wait(jobs)
+        await self._wait(jobs, self._deadline)
         replies = [reply for job in jobs if isinstance(reply := self._consume(job), Reply)]
         self._require_quorum(jobs)
+        answers = (a for job in jobs if isinstance(a := job.outcome.result(), Answer))
+        if self._settings.fleet.normalise and any(a.work != 1 or a.cut_short for a in answers):
+            return await self._normalised(replies, offers)
         return replies
 
+    async def _normalised(self, replies: list[Reply], offers: Mapping[int, Offer]) -> list[Reply]:
+        # The server's half of a split model is not scaled, so neither is the client's.
+        bases = {client: o.base for client, o in offers.items() if o.base and not o.serve}
+        if bases and self._buffers is None:
+            self._buffers = await self._executor.run(lambda: buffer_names(self.task.model()))
+        return normalised(replies, bases, self._buffers or (), self._settings.training.momentum)
+
     async def take_turn(self, client: int, offer: Offer) -> Reply | Missing:
-        jobs = await self._offer({client: offer})
-        await self._wait(jobs)
+        turns_left = self._per_round - self.tally.reported
+        if turns_left <= 0 and self._settings.fleet.over_select:
+            return Missing(client, "enough clients have had their turns")
+        jobs, seconds = await self._offer({client: offer}), self._deadline
+        if seconds is not None:
+            spent = now() - (self.tally.began or now())
+            seconds = max(0.0, seconds - spent) / max(turns_left, 1)
+        await self._wait(jobs, seconds)
         self._turns += jobs
         return self._consume(jobs[0])
 
@@ -178,10 +203,22 @@ class ServerFleet:
 
     def _require_quorum(self, jobs: Sequence[Job]) -> None:
         setbacks = [o for job in jobs if isinstance(o := job.outcome.result(), Setback)]
-        # Rounded first, as 0.1 * 30 is a little over 3.
-        needed = max(1, math.ceil(round(self._settings.fleet.quorum * len(jobs), 6)))
-        if (replies := len(jobs) - len(setbacks)) < needed:
+        if (replies := len(jobs) - len(setbacks)) < (needed := self._quorum(jobs)):
             raise BelowQuorum(replies, needed, setbacks)
+
+    def _wanted(self, jobs: Sequence[Job]) -> int:
+        """The replies that are enough."""
+        return min(len(jobs), self._per_round) if self._settings.fleet.over_select else len(jobs)
+
+    def _quorum(self, jobs: Sequence[Job]) -> int:
+        # Rounded first, as 0.1 * 30 is a little over 3.
+        return max(1, math.ceil(round(self._settings.fleet.quorum * self._wanted(jobs), 6)))
+
+    @property
+    def _deadline(self) -> float | None:
+        """If it is in seconds."""
+        deadline = self._settings.deadline
+        return None if isinstance(deadline, str) else deadline
 
     async def submit(self, client: int, offer: Offer) -> None:
         if offer.serve:
@@ -210,7 +247,11 @@ class ServerFleet:
     async def stage(self) -> None:
         """Bring each client's shard to its device, and warm the workers."""
         specs = [self._spec("stage", client, 0, {"inputs": {}}) for client in range(self.clients)]
-        await self._wait(await self._start(specs))
+        jobs = await self._start(specs)
+        try:
+            await asyncio.wait([job.outcome for job in jobs])
+        finally:
+            self._dispatcher.cancel(jobs)
 
     async def _offer(self, offers: Mapping[int, Offer]) -> list[Job]:
         if unknown := [client for client in offers if client not in range(self.clients)]:
@@ -246,14 +287,17 @@ class ServerFleet:
         stored = await self._executor.run(
             lambda: [self._spool.load_answer(s) if o.repeatable else None for s, o in made]
         )
-        jobs = [Job(spec, self._clients.home(spec.client), offer.serve) for spec, offer in made]
+        jobs = [Job(s, self._clients.home(s.client), o.serve, o.repeatable) for s, o in made]
         for job, answer in zip(jobs, stored, strict=True):
             job.outcome.add_done_callback(partial(self._count, job.spec))
             if answer:
                 job.bytes_down, job.bytes_up = answer.bytes_down, answer.bytes_up
                 job.outcome.set_result(answer)
-            else:
-                self._dispatcher.add(job)
+        queue = {place: job for place, job in enumerate(jobs) if not job.outcome.done()}
+        # Where the last in a queue may be left out, it must not be the same client each time.
+        seed = derive_seed(self._settings.seed, "queue", self.round)
+        for place in shuffled(queue, seed) if self._policy.active else queue:
+            self._dispatcher.add(queue[place])
         return jobs
 
     def _count(self, spec: JobSpec, outcome: asyncio.Future[Any]) -> None:
@@ -261,9 +305,14 @@ class ServerFleet:
             self.tally.ended += 1
             self._observer.jobs_ended(self.round, self.tally.ended, self.tally.offered)
 
-    async def _wait(self, jobs: Sequence[Job]) -> None:
+    async def _wait(self, jobs: Sequence[Job], seconds: float | None) -> None:
         try:
-            await asyncio.wait([job.outcome for job in jobs])
+            if self._policy.active:
+                window = self._policy.open(self.round, jobs, seconds)
+                self.tally.add_time(window.deadline, window.target)
+                await self._policy.wait(self.round, window, self._wanted(jobs), self._quorum(jobs))
+            else:
+                await asyncio.wait([job.outcome for job in jobs])
         finally:
             self._dispatcher.cancel(jobs)
 
@@ -278,19 +327,13 @@ class ServerFleet:
             job.outcome.add_done_callback(partial(finished, job))
 
     def _consume(self, job: Job) -> Reply | Missing:
-        outcome, spec, tally = job.outcome.result(), job.spec, self.tally
-        tally.bytes_down += job.bytes_down
-        tally.bytes_up += job.bytes_up
+        outcome, spec = job.outcome.result(), job.spec
+        self.tally.add(job)
         if isinstance(outcome, Setback):
-            tally.missing[str(spec.client)] = str(outcome)
             return Missing(spec.client, str(outcome))
-        tally.reported += 1
-        if outcome.epochs:
-            tally.local_epochs[str(spec.client)] = outcome.epochs
         if outcome.state:
             self._clients.states.advance(spec.client, outcome.state)
         counts = spec.round, outcome.samples, outcome.steps
         served = partial(payload_of, outcome.served) if outcome.served else dict
-        return Reply(
-            spec.client, outcome.device, *counts, partial(payload_of, outcome.blob), served
-        )
+        load, offered = partial(payload_of, outcome.blob), partial(offered_to, spec, self._spool)
+        return Reply(spec.client, outcome.device, *counts, load, served, offered)

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict
 from fedmq.algorithms import Service
 from fedmq.blobs import Blob
 from fedmq.protocol import limits
-from fedmq.protocol.messages import BlobRef, Cause, Shard, TierName
+from fedmq.protocol.messages import BlobRef, Budget, Cause, Shard, TierName
 
 
 class JobSpec(BaseModel):
@@ -41,7 +41,10 @@ class JobSpec(BaseModel):
 
     @cached_property
     def id(self) -> str:
-        """Equal only for jobs with the same answer, so that a stored one can stand in."""
+        """Equal only for jobs with the same inputs, so that a stored answer can stand in.
+
+        A budget is left out: it depends on the device, and an answer says how much it trained.
+        """
         parts = [self.run, *(f"{name}={ref.digest}" for name, ref in sorted(self.inputs.items()))]
         parts += filter(None, [self.device, self.tier, self.state])
         inputs = hashlib.sha256(" ".join(parts).encode()).hexdigest()[:12]
@@ -67,6 +70,10 @@ class Answer:
     state: str | None = None
     served: Blob | None = None
     """The result of the job's service."""
+    trained: int = 0
+    work: float = 1.0
+    cut_short: bool = False
+    """These three are as in the `Reply`."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +81,7 @@ class Setback:
     """Why one try at a job came to nothing."""
 
     device: str
-    cause: Cause | Literal["absent", "rejected"]
+    cause: Cause | Literal["absent", "rejected", "late"]
     summary: str
     detail: str = ""
 
@@ -88,6 +95,10 @@ class Job:
     home: str | None
     """The only device that may take it, if its client cannot move."""
     serve: Callable[[], Service] | None = None
+    repeatable: bool = True
+    budget: Callable[[str], Budget | None] | None = None
+    """Asked for each order that is sent, with the device's name."""
+    last_try: bool = False
     outcome: asyncio.Future[Answer | Setback] = field(default_factory=asyncio.Future)
     setbacks: list[Setback] = field(default_factory=list)
     bytes_down: int = 0

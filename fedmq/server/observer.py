@@ -29,6 +29,13 @@ class Round(BaseModel):
     bytes_up: int
     reported: int
     missing: dict[str, str]
+    deadline_s: float | None = None
+    target_s: float | None = None
+    """The time that the work was fitted to."""
+    work: dict[str, float] | None = None
+    """The multiple of the set epochs that each client trained for, where that is not 1."""
+    cut_short: list[int] | None = None
+    """The clients whose time ran out."""
     metrics: dict[str, float | None] | None = None
     """Scores besides accuracy and loss."""
     evaluated: int | None = None

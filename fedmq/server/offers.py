@@ -9,6 +9,7 @@ from fedmq.learning import payloads
 from fedmq.learning.payloads import Payload
 from fedmq.protocol.messages import BlobRef
 from fedmq.server.checks import layout_of, size_limit
+from fedmq.server.jobs import JobSpec
 from fedmq.server.spool import Spool
 
 
@@ -29,6 +30,11 @@ def write_offers(offers: Mapping[int, Offer], spool: Spool) -> dict[int, dict[st
             bounds[id(offer.expect)] = {"layout": layout, "max_bytes": most}
         terms[int(client)] = {"inputs": inputs, **bounds[id(offer.expect)]}
     return terms
+
+
+def offered_to(job: JobSpec, spool: Spool) -> Payload:
+    refs = [job.inputs[name] for name in ("shared", "personal") if name in job.inputs]
+    return {key: item for ref in refs for key, item in payloads.load(spool.blob(ref)).items()}
 
 
 def payload_of(reply: Blob) -> Payload:

@@ -50,6 +50,7 @@ class Plan:
             filled["per_round"] = given.per_round or given.clients
         settings = given.model_copy(update={**filled, **algorithm.fixed_settings})
         _check_fit(settings, algorithm)
+        _check_policies(settings, algorithm)
         recipe = Recipe(
             method=settings.method,
             task_code=user_code.identify(task) if task else None,
@@ -125,6 +126,26 @@ def _tiers(given: Settings, algorithm: Algorithm, file: TaskFile) -> TierSetting
     if given.data.private or defaults:  # A device with its own data gets no narrow model by lot.
         defaults["shares"] = [1.0, 0.0, 0.0]
     return TierSettings(**defaults | given.tiers.model_dump(exclude_unset=True))
+
+
+def _check_policies(settings: Settings, algorithm: Algorithm) -> None:
+    extra = settings.fleet.over_select
+    chosen = {
+        "--deadline": settings.deadline,
+        "--fit-work": settings.fit_work,
+        "fleet.over_select": extra,
+    }
+    if algorithm.asynchronous and (name := next(filter(chosen.get, chosen), None)):
+        raise InputError(
+            f"{settings.algorithm.name} waits for no round's stragglers; leave out {name}."
+        )
+    if extra and settings.per_round is None:
+        raise InputError("fleet.over_select adds to --per-round, so give that too.")
+    if extra and not settings.data.private and (settings.per_round or 0) + extra > settings.clients:
+        raise InputError(
+            f"fleet.over_select is {extra}, but a round already takes {settings.per_round} of "
+            f"the {settings.clients} clients; lower it or --per-round."
+        )
 
 
 def _check_fit(settings: Settings, algorithm: Algorithm) -> None:

@@ -156,6 +156,11 @@ class RemoteDevice:
         return attempt.phase == "waiting to upload"
 
     @property
+    def being_checked(self) -> bool:
+        """Whether its reply has arrived whole."""
+        return self._attempt is not None and self._attempt.phase == "being checked"
+
+    @property
     def activity(self) -> str:
         if (attempt := self._attempt) is None:
             return "idle" if self.present else self.excuse or "absent"
@@ -257,6 +262,7 @@ class RemoteDevice:
             state=spec.state,
             keep=spec.keep,
             calls=self.job.serve is not None,
+            budget=self.job.budget(self.name) if self.job.budget else None,
         )
         self._endpoint.send(self._orders, task)
 
@@ -411,7 +417,8 @@ class RemoteDevice:
         spool, epochs = self._services.spool, check_reply(blob, job.spec.layout)
         served = spool.put_served(job.spec, serving.result()) if serving else None
         counts = reply.samples, reply.steps, epochs, job.bytes_down, job.bytes_up
-        result = Answer(self.name, blob, *counts, reply.state, served)
+        amounts = reply.trained, reply.work, reply.cut_short
+        result = Answer(self.name, blob, *counts, reply.state, served, *amounts)
         spool.save_answer(job.spec, result)
         return result
 

@@ -209,6 +209,10 @@ class Rounds:
             bytes_up=tally.bytes_up,
             reported=tally.reported,
             missing=tally.missing,
+            deadline_s=tally.deadline and round(tally.deadline, 6),
+            target_s=tally.target and round(tally.target, 6),
+            work=tally.work or None,
+            cut_short=tally.cut_short or None,
             local_epochs=tally.local_epochs or None,
         )
 

@@ -23,7 +23,7 @@ from fedmq.server.hub import Hub
 from fedmq.server.observer import Observer, Round
 from fedmq.server.plan import Plan
 from fedmq.server.run_folder import RunFolder, Status, Summary
-from fedmq.server.standings import best_rounds
+from fedmq.server.standings import best_rounds, left_out
 from fedmq.server.start import Start
 from fedmq.settings import Settings
 from fedmq.transport.bus import Bus
@@ -188,6 +188,7 @@ class Run:
             metrics=last.metrics if last else None,
             tiers=last.tiers if last else None,
             best=best_rounds(records),
+            left_out=left_out(records),
             elapsed_s=last.elapsed_s if last else 0.0,
             model_sha256=digest,
             delivered=federation.delivered if federation else None,

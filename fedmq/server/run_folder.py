@@ -42,6 +42,8 @@ class Summary(BaseModel):
     metrics: dict[str, float | None] | None = None
     tiers: dict[str, float] | None = None
     best: Best | None = None
+    left_out: dict[str, int] | None = None
+    """The rounds in which each client was chosen and its update not used."""
     elapsed_s: float
     model_sha256: str | None
     delivered: dict[str, str] | None = None

@@ -36,6 +36,9 @@ class _Receipt(BaseModel):
     bytes_up: int
     state: Digest | None = None
     served: tuple[Digest, int] | None = None
+    trained: int = 0
+    work: float = 1.0
+    cut_short: bool = False
 
 
 class Spool:

@@ -1,6 +1,6 @@
 """What a run's evaluations add up to: whether it has stopped improving, and each client's best."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from statistics import fmean
 
@@ -28,6 +28,12 @@ def out_of_patience(records: Sequence[Round], patience: int) -> bool:
     """Whether the evaluation of `patience` ago beats all since."""
     merits = [merit for record in records if (merit := _merit(record)) is not None]
     return len(merits) > patience and merits[-patience - 1] > max(merits[-patience:])
+
+
+def left_out(records: Sequence[Round]) -> dict[str, int] | None:
+    """The clients that have been missing, the most often first."""
+    counts = Counter(client for record in records for client in record.missing)
+    return dict(sorted(counts.items(), key=lambda item: (-item[1], int(item[0])))) or None
 
 
 def _merit(record: Round) -> float | None:

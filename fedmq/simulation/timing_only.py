@@ -5,9 +5,7 @@ batch, and its answer stands for all such jobs. A payload crosses the links as a
 """
 
 import asyncio
-import math
 from collections.abc import Callable, Collection, Hashable, Sequence
-from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -28,6 +26,7 @@ from fedmq.settings import Method
 from fedmq.simulation.links import Route, cross
 from fedmq.simulation.machines import Charge, ServerQueue
 from fedmq.simulation.network import MemoryBroker, MemoryBus
+from fedmq.simulation.steps import pass_steps
 from fedmq.simulation.training import Trainer
 from fedmq.transport.endpoint import Endpoint
 from fedmq.transport.transfer import Courier
@@ -57,8 +56,7 @@ class Rehearsals:
         done, method = self._rehearsed[shape], self._method
         if not done.steps:
             return done
-        await charge(method.epochs * done.samples)
-        return replace(done, steps=method.epochs * math.ceil(done.samples / method.batch_size))
+        return await pass_steps(done, method, work.allowance, charge)
 
     def _kept(self, done: Done) -> Done:
         self.answers[done.blob.digest] = done.blob

@@ -1,0 +1,44 @@
+"""What has happened in a round so far."""
+
+from dataclasses import dataclass, field
+
+from fedmq.server.jobs import Job, Setback
+
+
+@dataclass
+class Tally:
+    began: float | None = None
+    offered: int = 0
+    ended: int = 0
+    reported: int = 0
+    bytes_down: int = 0
+    bytes_up: int = 0
+    missing: dict[str, str] = field(default_factory=dict)
+    local_epochs: dict[str, list[dict[str, float | None]]] = field(default_factory=dict)
+    deadline: float | None = None
+    target: float | None = None
+    work: dict[str, float] = field(default_factory=dict)
+    cut_short: list[int] = field(default_factory=list)
+
+    def add(self, job: Job) -> None:
+        """Count a job that has ended."""
+        outcome, client = job.outcome.result(), str(job.spec.client)
+        self.bytes_down += job.bytes_down
+        self.bytes_up += job.bytes_up
+        if isinstance(outcome, Setback):
+            self.missing[client] = str(outcome)
+            return
+        self.reported += 1
+        if outcome.epochs:
+            self.local_epochs[client] = outcome.epochs
+        if outcome.work != 1:
+            self.work[client] = round(outcome.work, 4)
+        if outcome.cut_short:
+            self.cut_short.append(job.spec.client)
+
+    def add_time(self, deadline: float | None, target: float | None) -> None:
+        """The limits of turns add up."""
+        if deadline is not None:
+            self.deadline = (self.deadline or 0) + deadline
+        if target is not None:
+            self.target = (self.target or 0) + target
