@@ -129,7 +129,7 @@ class _Job:
                 state = self._store({"format": _STATE_FORMAT, "state": device.state})
         done = self._answer(result, device.samples, device.steps, epochs=device.epochs)
         # Time may run out at the very last step. A loop of the algorithm's own shows no `work`.
-        finished = device.work >= self._work.allowance.work and device.epoch > 0
+        finished = device.fitted and device.work >= min(1, self._work.allowance.work)
         cut_short = watch.ran_out and not finished
         return replace(
             done, state=state, trained=int(device.trained), work=device.work, cut_short=cut_short

@@ -65,9 +65,13 @@ class Device:
         self._samples_set = self._samples_fitted = 0
 
     @property
+    def fitted(self) -> bool:
+        return self._samples_fitted > 0
+
+    @property
     def work(self) -> float:
         """The multiple of their set epochs that the calls of `fit` have trained for."""
-        return self._samples_fitted / self._samples_set if self._samples_fitted else 1.0
+        return self._samples_fitted / self._samples_set if self.fitted else 1.0
 
     @property
     def data(self) -> Batches:

@@ -297,7 +297,7 @@ class Reply(JobReport):
     work: Annotated[float, Field(gt=0)] = 1.0
     """The multiple of the set epochs that it trained for."""
     cut_short: bool = False
-    """Its time ran out."""
+    """Its time ran out before the set epochs, or the fraction of them that was planned."""
     wrap_up: Seconds = 0.0
     """From its last step until this was ready."""
     calls: Count = 0

@@ -61,8 +61,11 @@ class DevicePace:
 
     @property
     def slowest_upload(self) -> float | None:
-        """In bytes a second, of the latest."""
-        return self._up.least
+        """In bytes a second, of the latest. Downloads count too once an upload is known.
+
+        They begin together, so they show what is left of a shared medium when all use it.
+        """
+        return self._up.least and min(self._up.least, self._down.least or self._up.least)
 
     @property
     def wrap_up_seconds(self) -> float:

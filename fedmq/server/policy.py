@@ -23,6 +23,8 @@ _MARGIN_AFTER_MISS = 0.1
 _LARGEST_MARGIN = 0.5
 _MARGIN_KEPT = 0.7
 _UPLOAD_CAUTION = 0.25
+# Fitted work is planned to end a little before it would be cut short.
+_PLANNED = 0.97
 # So that the margin does not cut short the very jobs that a percentile is meant to wait for.
 _ABOVE_PERCENTILE = 1.1
 # What each device does while no speed is known, so that a slow one does not hold up round 1.
@@ -149,7 +151,8 @@ class Policy:
         if window.target is not None:
             upload = size / (pace.up_bytes_per_second or math.inf)
             seconds = self._part(window, job, name, window.target) - upload
-            seconds = min(seconds, math.inf if stop is None else stop + measured.wrap_up_seconds)
+            if stop is not None:
+                seconds = min(seconds, _PLANNED * stop + measured.wrap_up_seconds)
             fit = Fit(
                 seconds=max(0.0, seconds - pace.seconds_per_job),
                 set_seconds=self._forecasts.training_seconds(name, job.spec),

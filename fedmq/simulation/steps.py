@@ -26,5 +26,5 @@ async def pass_steps(done: Done, method: Method, allowance: Allowance, charge: C
             break
     if watch.end == math.inf:
         await charge(trained)  # At once, as a timer for each step would slow a large fleet.
-    cut_short = trained < allowance.work * whole
+    cut_short = trained < min(1, allowance.work) * whole
     return replace(done, steps=steps, trained=trained, work=trained / whole, cut_short=cut_short)
