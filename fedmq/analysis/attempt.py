@@ -3,13 +3,14 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from fedmq.analysis.calls import Calls
 from fedmq.analysis.clocks import DeviceClock
-from fedmq.analysis.entries import Fields
+from fedmq.analysis.entries import Fields, Ref
 from fedmq.analysis.timeline import ON_DEVICE, Job
 from fedmq.protocol.limits import INLINE_BYTES
 
 _RANK = {phase: rank for rank, phase in enumerate(ON_DEVICE)}
-_UNKNOWN_RANK = _RANK["train"] + 0.5
+_UNKNOWN_RANK = _RANK["serve"] + 0.5
 _SLACK_SECONDS = 0.01
 
 
@@ -35,6 +36,17 @@ class Attempt:
         self._reply_arrived = 0.0
         self._slot: float | None = None
         self._last_chunk: float | None = None
+        self._call_blob: str | None = None
+        """The request or the answer that is on its way."""
+
+    @property
+    def activity(self) -> str:
+        """`phase`, with the parts of a split model's step told apart."""
+        if not ((calls := self.job.calls) and self.phase == "train"):
+            return self.phase
+        if calls.since is None:
+            return "train" if self.transferred in (None, 1) else "call"
+        return "serve" if calls.inline or self.transferred == 1 else "call"
 
     def reported(self, report: Fields, clock: DeviceClock, now: float) -> None:
         if self._offset is None:  # One offset for the whole job, so durations stay the device's.
@@ -48,14 +60,38 @@ class Attempt:
         match report["type"]:
             case "progress":
                 self._enter(report["phase"], sent)
+            case "call":
+                self._enter("train", sent)
+                job.calls = job.calls or Calls()
+                if job.calls.called(report["number"], report["blob"]["size"], now):
+                    self._await(report["blob"])
             case "failure":
                 job.error = report.get("summary")
             case "reply":
-                blob = report["blob"]
+                blob, seconds = report["blob"], report.get("seconds")
+                self._await(None)
                 self._sizes[blob["digest"]] = self._answer_bytes = blob["size"]
-                self._measured, self._reply_arrived = report.get("seconds", {}), now
+                self._measured = seconds if isinstance(seconds, dict) else {}
+                self._reply_arrived, self._last_chunk = now, None
                 job.steps = report.get("steps", 0)
                 self._enter("upload", sent)
+
+    def returned(self, answer: Fields, now: float) -> None:
+        if (calls := self.job.calls) and self._measured is None:
+            blob, seconds, awaited = answer["blob"], answer.get("seconds"), calls.since is not None
+            seconds = seconds if isinstance(seconds, float) else 0.0
+            self.job.resent += calls.returned(answer["number"], blob["size"], seconds, now)
+            if awaited and calls.since is None:
+                self._await(blob)
+
+    def _await(self, blob: Ref | None) -> None:
+        """Forget the last call's blob: the next may hold the same bytes, and is no repeat."""
+        if self._call_blob:
+            self._asked.pop(self._call_blob, None)
+            self._sizes.pop(self._call_blob, None)
+        self._call_blob, self.transferred = blob["digest"] if blob else None, None
+        if blob:
+            self._sizes[blob["digest"]] = blob["size"]
 
     def wanted(self, want: Fields, by_server: bool, now: float) -> None:
         digest, chunks = want["digest"], want["chunks"]
@@ -66,6 +102,8 @@ class Attempt:
             self.transferred = min(len(asked) * self._chunk_bytes / size, 1)
         if not by_server:
             self._heard = now
+            if self.job.calls and digest == self._call_blob:
+                self.job.calls.fetched()
         elif self._slot is None and self._measured is not None:
             self._slot = max(now - self._reply_arrived, 0)
 
@@ -78,15 +116,35 @@ class Attempt:
     def close(self, outcome: str, end: float) -> Job:
         job = self.job
         job.outcome, job.end = outcome, max(end, job.start)
-        if job.done:  # An answer may be inline, and a recording may lack the chunks.
-            job.bytes_up = max(job.bytes_up, self._answer_bytes)
+        # An answer or a call may be inline, and a recording may lack the chunks.
+        announced = (job.calls.bytes_up if job.calls else 0) + job.done * self._answer_bytes
+        job.bytes_up = max(job.bytes_up, announced)
         # Phases are cut from one interval, so none can overlap another or be negative.
         cursor = job.start
         for phase, until in self._boundaries():
             if (until := min(until, job.end)) > cursor:
                 job.seconds[phase] = job.seconds.get(phase, 0.0) + until - cursor
                 cursor = until
+        if job.calls and not self._measured and "train" in job.seconds:
+            job.seconds = dict(self._with_calls(job.calls))
         return job
+
+    def _with_calls(self, calls: Calls) -> Iterator[tuple[str, float]]:
+        """With no reply to go by, what the server saw of the calls is taken out of `train`."""
+        seen = {
+            "call": sum(call.arrived - call.announced for call in calls),
+            "serve": sum(call.returned - call.arrived for call in calls),
+        }
+        if calls.since is not None:
+            end = self._heard if "lost" in self.job.seconds else self.job.end
+            seen["serve" if self.activity == "serve" else "call"] += max(end - calls.since, 0)
+        for phase, seconds in self.job.seconds.items():
+            if phase == "train":
+                waiting = min(total := sum(seen.values()), seconds)
+                yield phase, seconds - waiting
+                yield from ((name, part * waiting / total) for name, part in seen.items() if part)
+            else:
+                yield phase, seconds
 
     def _enter(self, phase: str, at: float) -> None:
         if phase != self.phase and (at >= self.phase_began or phase == "upload" or not self._ends):

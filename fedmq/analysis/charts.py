@@ -18,7 +18,7 @@ from fedmq.analysis.summary import Summary
 from fedmq.analysis.text import plain
 from fedmq.analysis.timeline import Run, Series, Span
 
-# Blue is the way down, orange the way up, green is work and grey is waiting.
+# Blue is the way down, orange the way up and yellow both; green is work and grey is waiting.
 COLOURS = {
     "dispatch": "#a6cee3",
     "download": "#1f78b4",
@@ -27,6 +27,8 @@ COLOURS = {
     "start": "#8c6d31",
     "decode": "#b2df8a",
     "train": "#33a02c",
+    "call": "#f4c20d",
+    "serve": "#e377c2",
     "encode": "#b2df8a",
     "save": "#8c6d31",
     "slot": "#fdd49e",
@@ -156,11 +158,15 @@ def _cumulative_bytes(run: Run) -> dict[str, Curve]:
     moved = {"download": np.zeros(len(times)), "upload": np.zeros(len(times))}
     for job in run.jobs:
         spans = {span.phase: span for span in job.spans()}
-        for phase, size in (("download", job.bytes_down), ("upload", job.bytes_up)):
-            span = spans.get(phase) or Span(phase, job.start, 0)
+        for phase in moved:
+            span, size = spans.get(phase) or Span(phase, job.start, 0), job.moved(phase)
             ends = times.searchsorted((span.start, span.start + span.seconds))
             first, last = (min(index, len(times) - 1) for index in ends.tolist())
             moved[phase][first : last + 1] += size / (last + 1 - first)
+    if calls := list(run.calls()):
+        _, _, returned, up, down = np.transpose(calls)
+        for phase, sizes in (("download", down), ("upload", up)):
+            np.add.at(moved[phase], np.minimum(times.searchsorted(returned), len(times) - 1), sizes)
     return {way: Curve(times.tolist(), steps.cumsum().tolist()) for way, steps in moved.items()}
 
 

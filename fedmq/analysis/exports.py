@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any
 
+from fedmq.analysis.calls import serving
 from fedmq.analysis.findings import findings
 from fedmq.analysis.summary import Group, Summary
 from fedmq.analysis.text import plain
@@ -18,6 +19,7 @@ _DIGITS = 6
 _JOB_FIELDS = (
     *("round", "kind", "client", "device", "link", "outcome", "start", "end", "waited"),
     *("bytes_down", "bytes_up", "samples", "steps", "retries", "resent", "partial", "error"),
+    *("tier", "calls"),
 )
 
 
@@ -71,7 +73,7 @@ def _rounded(seconds: dict[str, float]) -> dict[str, float]:
 def _job(job: Job) -> dict[str, Any]:
     fields = {name: getattr(job, name) for name in _JOB_FIELDS}
     times = _rounded({"start": job.start, "end": job.end, "waited": job.waited})
-    return {**fields, **times, "phases": _rounded(job.phases())}
+    return {**fields, **times, "calls": job.call_count, "phases": _rounded(job.phases())}
 
 
 def _round(one: Round) -> dict[str, Any]:
@@ -150,8 +152,13 @@ def _events(run: Run) -> Iterator[dict[str, Any]]:
             for time, value in zip(series.times, series.values, strict=True):
                 place = {"pid": pids[name], "ts": max(round(time * 1e6), 0)}
                 yield {"ph": "C", "name": measure, **place, "args": {"value": value}}
+    if any(job.calls for job in run.jobs):
+        yield track("server's segment", server := len(pids) + 2)
+        for start, end in serving(run.calls()):
+            yield piece("answer", start, end, server)
     for job in run.jobs:
-        facts = {name: getattr(job, name) for name in ("round", "link", "outcome", "error")}
+        facts = {name: getattr(job, name) for name in ("round", "link", "tier", "outcome", "error")}
+        facts["calls"] = job.call_count
         pid = pids[job.device]
         yield piece(f"{job.kind} client {job.client}", job.start, job.end, pid, **facts)
         for phase, start, seconds, _ in job.spans():

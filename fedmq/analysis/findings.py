@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from statistics import median
 
 from fedmq.analysis.summary import Group, Summary
-from fedmq.analysis.text import count, duration, rate, some
+from fedmq.analysis.text import count, duration, rate, size, some
 from fedmq.analysis.timeline import AT_SERVER, COMMUNICATING
 
 # What costs less than this share of the run is not worth a sentence.
@@ -19,8 +19,8 @@ _LINKS = {"wifi": "Wi-Fi", "ethernet": "Ethernet"}
 def findings(summary: Summary) -> list[str]:
     if not summary.run.seconds:
         return ["The log ends before the first round has begun."]
-    parts = (_shares, _stragglers, _links, _server, _queue, _first_round, _health, _failures)
-    return [sentence for part in parts for sentence in part(summary)]
+    causes = (_shares, _stragglers, _links, _server, _segments, _calls, _queue, _first_round)
+    return [sentence for part in (*causes, _health, _failures) for sentence in part(summary)]
 
 
 def _shares(summary: Summary) -> Iterator[str]:
@@ -58,6 +58,8 @@ def _why(summary: Summary, name: str, cause: str) -> str:
     why = f"mostly in {cause}"
     if others and group.typical(cause) > (usual := median(others)):
         why += f": {duration(group.typical(cause))} a job against {duration(usual)} elsewhere"
+    if cause == "serve":
+        return why
     if cause in COMMUNICATING:
         if (link := summary.run.devices[name].link) in _LINKS:
             signal = group.telemetry.get("signal_dbm")
@@ -66,6 +68,8 @@ def _why(summary: Summary, name: str, cause: str) -> str:
         heat = group.telemetry.get("temperature")
         why += f". It was throttled {share:.0%} of the time"
         why += f", at up to {heat.max:.0f} °C" if heat else ""
+    elif cause == "train" and len(group.tiers) == 1:
+        why += f". Its tier is {group.tiers[0]}"
     return why
 
 
@@ -81,7 +85,7 @@ def _links(summary: Summary) -> Iterator[str]:
 
 
 def _server(summary: Summary) -> Iterator[str]:
-    spent = {phase: summary.path.get(phase, 0.0) for phase in AT_SERVER}
+    spent = {phase: summary.path.get(phase, 0.0) for phase in AT_SERVER if phase != "serve"}
     if sum(spent.values()) >= _BUSY_SERVER * summary.run.seconds:
         why = {
             "slot": "keeping uploads waiting for a slot; raise fleet.transfers",
@@ -89,6 +93,33 @@ def _server(summary: Summary) -> Iterator[str]:
             "aggregate": "aggregating",
         }[max(spent, key=spent.__getitem__)]
         yield f"The server held the rounds up for {duration(sum(spent.values()))}, mostly {why}."
+
+
+def _segments(summary: Summary) -> Iterator[str]:
+    total, waited = summary.run.seconds, summary.path.get("serve", 0.0)
+    if waited >= _BUSY_SERVER * total:
+        verdict = "was the bottleneck" if _leads(summary, "serve") else "held the rounds up"
+        yield (
+            f"The server's segment {verdict}: the rounds waited {duration(waited)} for it, and it "
+            f"was busy {min(summary.serving / total, 1):.0%} of the time. A deeper cut or a GPU "
+            "on the server would shorten that."
+        )
+
+
+def _calls(summary: Summary) -> Iterator[str]:
+    seconds = summary.path.get("call", 0.0)
+    calls = sum(job.call_count for job in summary.jobs)
+    if calls and seconds >= _BUSY_SERVER * summary.run.seconds:
+        verdict = "were the bottleneck" if _leads(summary, "call") else "held the rounds up"
+        yield (
+            f"Activations and gradients on the wire {verdict}: the rounds waited "
+            f"{duration(seconds)} for them, and {count(calls, 'call')} moved "
+            f"{size(sum(job.moved('call') for job in summary.jobs))}."
+        )
+
+
+def _leads(summary: Summary, phase: str) -> bool:
+    return summary.path[phase] == max(summary.path.values())
 
 
 def _queue(summary: Summary) -> Iterator[str]:

@@ -81,4 +81,6 @@ def _timeline(run: Run) -> dict[str, Any]:
 
 def _label(job: Job) -> str:
     outcome = "" if job.done else f", {job.outcome}" + (f": {job.error}" if job.error else "")
-    return plain(f"round {job.round}, client {job.client}{outcome}")
+    tier = f" ({job.tier})" if job.tier else ""
+    calls = f", {count(job.call_count, 'call')}" if job.calls else ""
+    return plain(f"round {job.round}, client {job.client}{tier}{calls}{outcome}")

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fedmq.analysis.calls import serving
 from fedmq.analysis.timeline import Job, Run, Series
 from fedmq.protocol.limits import INLINE_BYTES
 
@@ -30,7 +31,9 @@ class Group:
     """The training jobs of a device or a link. Times and rates are of those seen whole and done."""
 
     devices: list[str]
+    tiers: list[str]
     jobs: int
+    calls: int
     failed: int
     retries: int
     resent: int
@@ -38,6 +41,8 @@ class Group:
     bytes_up: int
     download_bytes_per_second: float | None
     upload_bytes_per_second: float | None
+    call_bytes_per_second: float | None
+    """Both ways together."""
     steps_per_second: float | None
     communicating_share: float | None
     phases: dict[str, Spread]
@@ -79,6 +84,8 @@ class Summary:
             link: self._group(jobs, (item for item in readings if item[0][0] == link))
             for link, jobs in sorted(by_link.items())
         }
+        self.serving = sum(end - start for start, end in serving(run.calls()))
+        """Seconds for which the server was answering a call."""
         self.idle = dict.fromkeys(run.devices, 0.0)
         self.path: dict[str, float] = defaultdict(float)
         """Seconds of the critical path, by phase."""
@@ -105,14 +112,17 @@ class Summary:
             values[name].append(series)
         return Group(
             devices=sorted({job.device for job in jobs}),
+            tiers=sorted({job.tier for job in jobs if job.tier}),
             jobs=len(jobs),
+            calls=sum(job.call_count for job in jobs),
             failed=sum(job.failed for job in jobs),
             retries=sum(job.retries > 0 for job in jobs),
             resent=sum(job.resent for job in jobs),
             bytes_down=sum(job.bytes_down for job in jobs),
             bytes_up=sum(job.bytes_up for job in jobs),
-            download_bytes_per_second=_throughput(whole, "download", "bytes_down"),
-            upload_bytes_per_second=_throughput(whole, "upload", "bytes_up"),
+            download_bytes_per_second=_throughput(whole, "download"),
+            upload_bytes_per_second=_throughput(whole, "upload"),
+            call_bytes_per_second=_throughput(whole, "call"),
             steps_per_second=_ratio((j.steps, j.seconds.get("train", 0)) for j in whole if j.steps),
             communicating_share=_ratio((job.communicating, job.end - job.start) for job in whole),
             phases=_spreads(columns, first | ~first),
@@ -122,9 +132,9 @@ class Summary:
         )
 
 
-def _throughput(jobs: list[Job], phase: str, counter: str) -> float | None:
+def _throughput(jobs: list[Job], phase: str) -> float | None:
     """Jobs that moved next to nothing are left out: their time is latency."""
-    moved = ((getattr(job, counter), job.seconds.get(phase, 0.0)) for job in jobs)
+    moved = ((job.moved(phase), job.seconds.get(phase, 0.0)) for job in jobs)
     return _ratio(pair for pair in moved if pair[0] > INLINE_BYTES)
 
 

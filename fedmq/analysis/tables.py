@@ -12,12 +12,13 @@ from rich.text import Text
 from fedmq.analysis.findings import findings
 from fedmq.analysis.summary import Group, Spread, Summary
 from fedmq.analysis.text import ABSENT, count, duration, number, plain, rate, shown, size
-from fedmq.analysis.timeline import Round, Run
+from fedmq.analysis.timeline import IN_STEPS, Round, Run
 
 _MOST_ROWS = 20
 _MAIN_PHASES = ("download", "train", "upload")
+_WITH_CALLS = ("download", *IN_STEPS, "upload")
 _WORDS = {"Device", "Link", "Phase", "Straggler", "Late in", "Runs of", "Job", "Progress", "Kind"}
-_WORDS |= {"State", "Board", "Versions", "Labels"}
+_WORDS |= {"State", "Board", "Versions", "Labels", "Tier"}
 _NO_LIMIT = 1000
 
 
@@ -146,12 +147,13 @@ def _cells(spread: Spread | None) -> Iterable[str]:
 
 
 def _transfers(title: str, subject: str, groups: dict[str, Group]) -> Table:
-    header = [subject, "Received", "at", "Sent", "at", "Resent", "Commu-\nnicating"]
+    header = [subject, "Received", "at", "Sent", "at", "Calls", "at", "Resent", "Commu-\nnicating"]
     rows = [
         [
             name,
             *(size(group.bytes_down), rate(group.download_bytes_per_second)),
             *(size(group.bytes_up), rate(group.upload_bytes_per_second)),
+            *(shown(group.calls or None, "{:,}"), rate(group.call_bytes_per_second)),
             str(group.resent or ABSENT),
             shown(group.communicating_share, "{:.0%}"),
         ]
@@ -162,18 +164,19 @@ def _transfers(title: str, subject: str, groups: dict[str, Group]) -> Table:
 
 def _devices(summary: Summary, names: list[str]) -> Table:
     rows = []
+    phases = _WITH_CALLS if any(group.calls for group in summary.links.values()) else _MAIN_PHASES
     for name in names:
         group, toll = summary.devices[name], summary.tolls[name]
         rows.append(
             [
-                *(name, summary.run.devices[name].link, str(group.jobs)),
-                str(group.failed or ABSENT),
-                *(number(group.typical(p)) if group.phases else ABSENT for p in _MAIN_PHASES),
+                *(name, summary.run.devices[name].link, ", ".join(group.tiers) or ABSENT),
+                *(str(group.jobs), str(group.failed or ABSENT)),
+                *(number(group.typical(p)) if group.phases else ABSENT for p in phases),
                 duration(summary.idle[name]),
                 duration(toll.seconds) if toll.rounds else ABSENT,
             ]
         )
-    header = ["Device", "Link", "Jobs", "Failed", *map(str.capitalize, _MAIN_PHASES)]
+    header = ["Device", "Link", "Tier", "Jobs", "Failed", *map(str.capitalize, phases)]
     note = "Phases are median seconds after the first round. Cost is its delay as the straggler."
     return Table("Devices", [*header, "Idle", "Cost"], rows, note)
 

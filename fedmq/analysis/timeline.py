@@ -10,14 +10,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from fedmq.analysis.calls import Answered, Calls
+
 TRAIN = "train"
 UNKNOWN = "unknown"
 
-ON_DEVICE = ("download", "data", "queue", "start", "decode", "train", "encode")
+IN_STEPS = ("train", "call", "serve")
+"""They alternate in each step of a split model. A job shows the sum of each."""
+ON_DEVICE = ("download", "data", "queue", "start", "decode", *IN_STEPS, "encode")
 PHASES = ("dispatch", *ON_DEVICE, "save", "slot", "upload", "check", "lost")
 """In the order in which a job passes them. A device may report others."""
-COMMUNICATING = ("dispatch", "download", "upload")
-AT_SERVER = ("slot", "check", "aggregate")
+COMMUNICATING = ("dispatch", "download", "call", "upload")
+AT_SERVER = ("serve", "slot", "check", "aggregate")
 
 
 class Span(NamedTuple):
@@ -47,12 +51,15 @@ class Job:
     """By phase, in order. They add up to `end - start`; `queue` is the wait for a worker."""
     bytes_down: int = 0
     bytes_up: int = 0
+    """Both include the job's calls."""
+    calls: Calls | None = None
+    tier: str | None = None
     samples: int = 0
     steps: int = 0
     retries: int = 0
     """Earlier tries at this job, on any device."""
     resent: int = 0
-    """Tasks sent again, and chunks asked for again."""
+    """Tasks and answers to calls sent again, and chunks asked for again."""
     partial: bool = False
     """It began before the log did, or before the server restarted, so its phases are cut."""
 
@@ -67,6 +74,20 @@ class Job:
     @property
     def communicating(self) -> float:
         return sum(self.seconds.get(phase, 0.0) for phase in COMMUNICATING)
+
+    @property
+    def call_count(self) -> int:
+        return self.calls.number if self.calls else 0
+
+    def moved(self, phase: str) -> int:
+        """The bytes of `download`, `call` or `upload`."""
+        down, up = (self.calls.bytes_down, self.calls.bytes_up) if self.calls else (0, 0)
+        sizes = {
+            "download": self.bytes_down - down,
+            "call": down + up,
+            "upload": self.bytes_up - up,
+        }
+        return max(sizes[phase], 0)
 
     def phases(self) -> dict[str, float]:
         """Every phase, with both kinds of waiting as `queue`."""
@@ -160,6 +181,9 @@ class Run:
     @property
     def end(self) -> float:
         return max(part.end for parts in (self.jobs, self.rounds) for part in parts)
+
+    def calls(self) -> Iterator[Answered]:
+        return (call for job in self.jobs for call in job.calls or ())
 
     def other_jobs(self) -> list[Job]:
         """Those that are not a round's training: staging, evaluation and the like."""

@@ -9,7 +9,7 @@ from fedmq.analysis.clocks import DeviceClock, RunClock
 from fedmq.analysis.entries import Entry, Fields
 from fedmq.analysis.rounds import Calendar, explain
 from fedmq.analysis.text import natural_order
-from fedmq.analysis.timeline import TRAIN, UNKNOWN, Device, Job, Offset, Run
+from fedmq.analysis.timeline import IN_STEPS, TRAIN, UNKNOWN, Device, Job, Offset, Run
 from fedmq.protocol.topics import Lane, Route
 
 LIVE = ("online", "running")
@@ -17,7 +17,7 @@ READINGS = (
     *("cpu_percent", "memory_available", "temperature", "frequency_mhz", "signal_dbm"),
     *("gpu_percent", "gpu_memory", "throttled", "under_voltage"),
 )
-_REPORTS = ("progress", "reply", "failure")
+_REPORTS = ("progress", "call", "reply", "failure")
 
 
 @dataclass
@@ -78,6 +78,9 @@ class Tracker:
             self._report(peer, fields, now)
         elif lane is Lane.TASKS and kind in ("task", "release"):
             self._order(peer, fields, self.clock.ordered(entry, fields["clock"]))
+        elif lane is Lane.TASKS and kind == "return":
+            if peer.attempt and fields["turn"] == peer.turn:
+                peer.attempt.returned(fields, now)
         elif kind == "telemetry":
             self._telemetry(peer, fields, now)
         elif kind == "status":
@@ -194,6 +197,7 @@ class Tracker:
     def _open(self, peer: Conversation, task: Fields, kind: str, client: int, now: float) -> Job:
         device = peer.device
         job = Job(task["job"], kind, task["round"], client, device.name, device.link, now)
+        job.tier = task.get("tier")
         job.retries = self._tries[job.id]
         self._tries[job.id] += 1
         peer.attempt = Attempt(job, task)
@@ -211,7 +215,7 @@ class Tracker:
         if job.kind == TRAIN:
             self._client_free[job.client] = job.end
             if job.done and not job.partial:
-                peer.last_training = job.seconds.get("train")
+                peer.last_training = sum(job.seconds.get(phase, 0.0) for phase in IN_STEPS)
         self.jobs.append(job)
 
     def _close_all(self, outcome: str) -> None:

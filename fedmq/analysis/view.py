@@ -29,7 +29,7 @@ def frame(tracker: Tracker, now: float, height: int | None = None) -> Group:
         chosen = [*busy, *sorted((p for p in peers if not p.attempt), key=lambda p: p.online)][
             :room
         ]
-    header = ["Device", "Link", "Job", "Phase", "For", "Progress", "°C", "CPU"]
+    header = ["Device", "Link", "Tier", "Job", "Phase", "For", "Progress", "°C", "CPU"]
     table = Table("", header, [_row(peer, now) for peer in chosen])
     awaited = some([peer.device.name for peer in busy]) or "no device"
     online = sum(peer.online for peer in peers)
@@ -63,7 +63,7 @@ def _row(peer: Conversation, now: float) -> list[str]:
     if attempt := peer.attempt:
         job, seconds = attempt.job, max(now - attempt.phase_began, 0)
         name = f"{'client' if job.kind == TRAIN else job.kind} {job.client}"
-        activity = [name, attempt.phase, duration(seconds), _progress(peer, seconds)]
+        activity = [name, attempt.activity, duration(seconds), _progress(peer, seconds)]
     else:
         failure = (
             f"{last.outcome}: {last.error or 'see the server'}" if last and last.failed else ""
@@ -72,10 +72,12 @@ def _row(peer: Conversation, now: float) -> list[str]:
         activity = ["", "idle", since, failure[:_FAILURE_CHARACTERS]]
     if not peer.online:
         activity[1] = "offline"
+    latest = attempt.job if attempt else last
     flags = "!" * (telemetry.get("throttled", False) or telemetry.get("under_voltage", False))
     return [
         device.name,
         ABSENT if device.link == UNKNOWN else device.link,
+        (latest and latest.tier) or ABSENT,
         *activity,
         flags + shown(telemetry.get("temperature"), "{:.0f}"),
         shown(telemetry.get("cpu_percent"), "{:.0f}%"),

@@ -53,7 +53,7 @@ class _Workers(InlineWorkers):
         if board.error:
             raise WorkFailed("error", board.error)
         own = [
-            phase for phase in ("data", "decode", "train", "encode", "call") if board.delay(phase)
+            phase for phase in ("data", "decode", "train", "encode", "novel") if board.delay(phase)
         ]
         seconds = {phase: board.delay(phase) for phase in own}
         await asyncio.sleep(board.delay("start") + sum(seconds.values()))

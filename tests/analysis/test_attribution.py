@@ -48,7 +48,7 @@ def check_found(stage, run, phase, seconds=DELAY):
 
 @pytest.mark.parametrize("ahead", [0, DAY])
 @pytest.mark.parametrize(
-    "phase", ["queue", "start", "data", "decode", "train", "encode", "save", "call"]
+    "phase", ["queue", "start", "data", "decode", "train", "encode", "save", "novel"]
 )
 def test_a_delay_on_the_device(stage, monkeypatch, phase, ahead):
     monkeypatch.setattr(store, "_DEAR_SECONDS", 0)  # So that even these quick jobs are saved.
