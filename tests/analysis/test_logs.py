@@ -130,7 +130,7 @@ def test_later_fields_and_messages_are_tolerated(read):
     for entry in entries(SAMPLE.read_text().splitlines()):
         if entry["fields"]:
             entry["fields"]["novelty"] = {"a": [1]}
-        later += [entry, {**entry, "fields": {"type": "call", "seconds": "soon", "turn": 99}}]
+        later += [entry, {**entry, "fields": {"type": "novel", "seconds": "soon", "turn": 99}}]
     (run,) = read(lines_of(later))
     check_same(run, *read_runs(SAMPLE))
     assert run.damaged_lines == 0
