@@ -2,23 +2,30 @@
 
 McMahan et al., "Communication-Efficient Learning of Deep Networks from Decentralized Data", 2017.
 Each sampled client trains the global model on its own data. The next global model is the mean of
-theirs, weighted by their sample counts.
+theirs, weighted by their sample counts, unless `algorithm.rule` names another rule.
 """
 
+from collections.abc import Sequence
 from typing import ClassVar
 
-from fedmq.algorithms import Algorithm, Device, Fleet, Offer, average
+from fedmq.algorithms import Device, Fleet, Offer, Reply
+from fedmq.algorithms.aggregating import Aggregating
 from fedmq.learning.payloads import Payload
 
 
-class FedAvg(Algorithm):
+class FedAvg(Aggregating):
     family: ClassVar[str] = "baseline"
     sends: ClassVar[str] = "its weights"
 
     async def step(self, state: Payload, fleet: Fleet) -> Payload:
-        offer = Offer(shared=state, expect=state)
+        model = {"weights": state["weights"]}
+        offer = Offer(shared=model, expect=model)
         replies = await fleet.gather(dict.fromkeys(fleet.sample(), offer))
-        return await fleet.compute(average, replies)
+        return await self.aggregate(state, replies, fleet)
+
+    async def aggregate(self, state: Payload, replies: Sequence[Reply], fleet: Fleet) -> Payload:
+        """On the server: the next state, given the round's replies."""
+        return await self.combine(replies, fleet)
 
     async def train(self, payload: Payload, device: Device) -> Payload:
         model = device.task.model(payload["weights"])

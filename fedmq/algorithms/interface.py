@@ -61,6 +61,8 @@ class Reply:
     """Reads the payload. Call it inside `Fleet.compute`, in the step that got the reply."""
     served: Callable[[], Payload] = field(default=dict, repr=False)
     """Reads the result of the job's service, likewise."""
+    outline: Callable[[], Payload] | None = field(default=None, repr=False, kw_only=True)
+    """Like `load`, with each tensor left on disk as a `Stored`, to be read in parts."""
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import mmap
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -31,10 +32,41 @@ def decode(data: bytearray | memoryview) -> Any:
 
 def load(blob: Blob, *, lazily: bool = False) -> Any:
     """`lazily` maps a file, so that only the parts in use take memory."""
-    if lazily and isinstance(blob.source, Path):
-        with blob.source.open("rb") as file:
-            return decode(memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)))
-    return decode(blob.load())
+    return decode(_mapped(blob) if lazily else blob.load())
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor that is still in its blob. It holds neither memory nor an open file."""
+
+    blob: Blob
+    position: int
+    dtype: torch.dtype
+    shape: torch.Size
+
+    def read(self, start: int, stop: int) -> Tensor:
+        """These elements of the flattened tensor."""
+        size = self.dtype.itemsize
+        data = self.blob.read(self.position + start * size, (stop - start) * size)
+        return torch.frombuffer(bytearray(data), dtype=self.dtype)
+
+
+def outline(blob: Blob) -> Any:
+    """The payload, with a `Stored` in place of each tensor."""
+
+    def locate(leaf: Any) -> Any:
+        if not isinstance(leaf, codec.Array):
+            return leaf
+        return Stored(blob, leaf.position, getattr(torch, leaf.dtype), torch.Size(leaf.shape))
+
+    return codec.map_leaves(locate, codec.decode(_mapped(blob)))
+
+
+def _mapped(blob: Blob) -> bytearray | memoryview:
+    if not isinstance(blob.source, Path):
+        return blob.load()
+    with blob.source.open("rb") as file:
+        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
 
 
 def to_array(leaf: Any) -> Any:

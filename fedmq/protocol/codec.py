@@ -9,7 +9,7 @@ header, little-endian and 64-byte aligned, so neither side copies them to encode
 import math
 import struct
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgpack
@@ -39,6 +39,8 @@ class Array:
     dtype: str
     shape: tuple[int, ...]
     data: Buffer
+    position: int = field(default=0, compare=False)
+    """Where `decode` found its bytes."""
 
 
 def map_leaves(convert: Callable[[Any], Any], tree: Any, depth: int = 0) -> Any:
@@ -109,7 +111,7 @@ def decode(data: Buffer) -> Any:
         if offset < taken or offset % _ALIGNMENT or offset + size > len(body):
             raise ProtocolError("an array lies outside its bytes")
         taken = offset + size
-        return Array(dtype, tuple(shape), body[offset:taken])
+        return Array(dtype, tuple(shape), body[offset:taken], len(view) - len(body) + offset)
 
     return map_leaves(resolve, _unpack(view[_PREAMBLE.size : end]))
 

@@ -25,7 +25,7 @@ from fedmq.server.clients import Clients
 from fedmq.server.dispatcher import Dispatcher
 from fedmq.server.jobs import Answer, Job, JobSpec, Setback
 from fedmq.server.observer import Observer
-from fedmq.server.offers import payload_of, write_offers
+from fedmq.server.offers import outline_of, payload_of, write_offers
 from fedmq.server.spool import Spool
 from fedmq.settings import Settings
 
@@ -288,6 +288,5 @@ class ServerFleet:
             self._clients.states.advance(spec.client, outcome.state)
         counts = spec.round, outcome.samples, outcome.steps
         served = partial(payload_of, outcome.served) if outcome.served else dict
-        return Reply(
-            spec.client, outcome.device, *counts, partial(payload_of, outcome.blob), served
-        )
+        load, outline = partial(payload_of, outcome.blob), partial(outline_of, outcome.blob)
+        return Reply(spec.client, outcome.device, *counts, load, served, outline=outline)

@@ -34,3 +34,8 @@ def write_offers(offers: Mapping[int, Offer], spool: Spool) -> dict[int, dict[st
 def payload_of(reply: Blob) -> Payload:
     payload: Payload = payloads.load(reply).get("payload", {})
     return payload
+
+
+def outline_of(reply: Blob) -> Payload:
+    payload: Payload = payloads.outline(reply).get("payload", {})
+    return payload
