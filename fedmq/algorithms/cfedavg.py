@@ -4,6 +4,7 @@ Each tier runs a FedAvg of its own, at its own width and pace. A round of the ru
 slowest tier has finished one of its rounds; the faster tiers do as many as fit.
 """
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import ClassVar, Self
 
@@ -15,6 +16,7 @@ from fedmq.algorithms.aggregating import Aggregating
 from fedmq.errors import InputError
 from fedmq.learning.payloads import Payload, Weights
 from fedmq.learning.task import Task
+from fedmq.settings import Whole
 
 
 class CFedAvg(Aggregating):
@@ -24,6 +26,9 @@ class CFedAvg(Aggregating):
 
     wait: bool = Field(
         default=False, description="Whether tiers keep in step, so that a seed gives the same bits."
+    )
+    lead: Whole = Field(
+        default=100, ge=1, description="The most rounds that a tier finishes to the slowest's one."
     )
 
     @model_validator(mode="after")
@@ -45,7 +50,7 @@ class CFedAvg(Aggregating):
         if not self.wait:
             return await _Race(self, state, fleet).run()
         models = dict(state["models"])
-        offers = {name: Offer(shared=model, expect=model) for name, model in models.items()}
+        offers = {name: Offer(shared=m, expect=m, base=m) for name, m in models.items()}
         replies = await fleet.gather({c: offers[fleet.tier(c).name] for c in fleet.sample()})
         for name in models:
             if own := [reply for reply in replies if fleet.tier(reply.client).name == name]:
@@ -72,6 +77,7 @@ class _Race:
 
     def __init__(self, algorithm: CFedAvg, state: Payload, fleet: Fleet) -> None:
         self._combine = algorithm.combine
+        self._lead = algorithm.lead
         self._fleet = fleet
         self._models = dict(state["models"])
         self._awaited: dict[str, int] = dict(state["awaited"])
@@ -83,16 +89,18 @@ class _Race:
 
     async def run(self) -> Payload:
         behind: set[str] = set()
-        learned = False
-        while behind or not learned:
+        finished: Counter[str] = Counter()
+        while behind or not finished:
             if not behind:
                 await self._start(*self._models)
                 behind = set(self._awaited)
             name, replies = await self._next_finished()
             behind.discard(name)
             if replies:  # A tier that has none sits out, or it would fail as fast as it can.
-                self._models[name], learned = await self._combine(replies, self._fleet), True
-                if behind:
+                self._models[name] = await self._combine(replies, self._fleet)
+                finished[name] += 1
+                # Unbounded, tiers that share devices could keep another in the queue for ever.
+                if behind and finished[name] < self._lead:
                     await self._start(name)
         # A reply cannot be loaded in a later step, so an unfinished round keeps its mean so far.
         received = {

@@ -19,7 +19,7 @@ class FedAvg(Aggregating):
 
     async def step(self, state: Payload, fleet: Fleet) -> Payload:
         model = {"weights": state["weights"]}
-        offer = Offer(shared=model, expect=model)
+        offer = Offer(shared=model, expect=model, base=model)
         replies = await fleet.gather(dict.fromkeys(fleet.sample(), offer))
         return await self.aggregate(state, replies, fleet)
 

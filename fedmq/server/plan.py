@@ -50,8 +50,12 @@ class Plan:
             filled["per_round"] = given.per_round or given.clients
         settings = given.model_copy(update={**filled, **algorithm.fixed_settings})
         _check_fit(settings, algorithm)
+        # Without defaults, so that a setting added to an algorithm changes no job's identity.
+        told = AlgorithmChoice(
+            name=name, **algorithm.model_dump(mode="json", exclude_defaults=True)
+        )
         recipe = Recipe(
-            method=settings.method,
+            method=settings.method.model_copy(update={"algorithm": told}),
             task_code=user_code.identify(task) if task else None,
             algorithm_code=user_code.identify(own) if own else None,
         )

@@ -135,11 +135,11 @@ class Scripted:
         return Reply(client, "", 1, client + 1, 1, self.jobs.pop(client).copy)
 
 
-def raced(fleet, steps):
+def raced(fleet, steps, **settings):
     models = {"large": {"weights": 0.0}, "small": {"weights": 0.0}}
     state = {"models": models, "awaited": {}, "received": {}}
     for _ in range(steps):
-        state = run_without_loop(CFedAvg().step(state, fleet))
+        state = run_without_loop(CFedAvg(**settings).step(state, fleet))
     assert not fleet.order
     return CFedAvg().export(state)
 
@@ -148,6 +148,13 @@ def test_a_tier_s_round_that_spans_two_steps_counts_each_reply_once():
     weights = raced(Scripted(0, 1, 1, 2, 2, 0), steps=2)
 
     assert weights == {"large": 6, "small": pytest.approx(2 * (1 + 2 * 2) / 3)}
+
+
+def test_a_tier_that_has_used_up_its_lead_waits():
+    fleet = Scripted(2, 2, 0, 1)
+
+    assert raced(fleet, steps=1, lead=2)["large"] == 6
+    assert not fleet.jobs
 
 
 def test_cfedavg_goes_on_without_a_tier_but_not_without_all():
