@@ -82,7 +82,7 @@ def test_each_robust_rule_beats_the_mean_when_a_client_sends_nonsense(tmp_path, 
         return {"weights": {n: w if device.client else -20 * w for n, w in weights.items()}}
 
     monkeypatch.setattr(FedAvg, "train", train)
-    job = {"clients": 5, "rounds": 1, "width": 0.25, "lr": 0.01, "partition.max_samples": 160}
+    job = {"clients": 5, "rounds": 1, "lr": 0.003, "partition.max_samples": 160}
     accuracy = {
         rule: run(tmp_path / rule, "fedavg", job | {"algorithm.rule": rule}).summary()["accuracy"]
         for rule in ("mean", "median", "trimmed-mean", "krum")
