@@ -11,22 +11,27 @@ from typing import ClassVar
 
 from pydantic import Field
 
-from fedmq.algorithms import Fleet, Mean, Offer, Reply
-from fedmq.algorithms.fedavg import FedAvg
+from fedmq.algorithms import Algorithm, Device, Fleet, Mean, Offer, Reply
 from fedmq.learning.payloads import Payload, Weights
 from fedmq.learning.statistics import buffer_names, is_statistic
 from fedmq.learning.task import Task
+from fedmq.settings import Number, Whole
 
 
-class FedBuff(FedAvg):
-    asynchronous: ClassVar[bool] = True
+class FedBuff(Algorithm):
+    family: ClassVar[str] = "baseline"
+    sends: ClassVar[str] = "its weights"
 
-    buffer: int = Field(default=10, ge=1, description="The updates that make a round.")
-    server_lr: float = Field(default=1.0, gt=0, description="Multiplies their mean.")
-    staleness_power: float = Field(
-        default=0.5, ge=0, description="An update s rounds stale counts (1 + s) to minus this."
+    buffer: Whole = Field(default=10, ge=1, description="The updates that make a round.")
+    server_lr: Number = Field(default=1.0, gt=0, description="Multiplies their mean.")
+    staleness_power: Number = Field(
+        default=0.5, ge=0, description="An update s rounds stale is divided by (1 + s) to this."
     )
-    max_staleness: int = Field(default=20, ge=0, description="A staler update is left out.")
+    max_staleness: Whole = Field(default=20, ge=0, description="A staler update is left out.")
+
+    @property
+    def asynchronous(self) -> bool:
+        return True
 
     def init(self, task: Task) -> Payload:
         model = task.model()
@@ -45,6 +50,11 @@ class FedBuff(FedAvg):
                 else:
                     replies.append(reply)
         return {**state, "weights": await fleet.compute(self._merge, state, replies, fleet.round)}
+
+    async def train(self, payload: Payload, device: Device) -> Payload:
+        model = device.task.model(payload["weights"])
+        await device.fit(model)
+        return {"weights": device.task.weights(model)}
 
     def _merge(self, state: Payload, replies: Sequence[Reply], number: int) -> Weights:
         weights = state["weights"]

@@ -69,6 +69,8 @@ class Reply:
     """Reads the result of the job's service, likewise."""
     offered: Callable[[], Payload] = field(default=dict, repr=False)
     """Reads what the job was sent, likewise, which may be from an earlier step."""
+    outline: Callable[[], Payload] | None = field(default=None, repr=False, kw_only=True)
+    """Like `load`, with each tensor left on disk as a `Stored`, to be read in parts."""
 
 
 @dataclass(frozen=True)
@@ -147,8 +149,6 @@ class Algorithm(BaseModel, ABC):
     sends: ClassVar[str] = ""
     """What a client returns, in a few words. `fedmq algorithms` shows it, with `family`."""
     needs_data: ClassVar[bool] = True
-    asynchronous: ClassVar[bool] = False
-    """Whether it steps by `submit` and `next`, so that no round waits and no deadline applies."""
     keeps_state: ClassVar[bool] = False
     """Whether `device.state` lasts. Each client then stays on one device, and is scored there."""
     uses_tiers: ClassVar[bool] = False
@@ -163,6 +163,11 @@ class Algorithm(BaseModel, ABC):
     """Settings of the run that the algorithm dictates."""
     model_variants: ClassVar[Mapping[str, str]] = {}
     """Built-in models that it takes in place of others."""
+
+    @property
+    def asynchronous(self) -> bool:
+        """Whether it steps by `submit` and `next`, so that no deadline applies."""
+        return False
 
     def init(self, task: Task) -> Payload:
         """On the server: the state before round 1. Raises `InputError` for an unfit model."""

@@ -25,7 +25,7 @@ from fedmq.server.dispatcher import Dispatcher
 from fedmq.server.jobs import Answer, Job, JobSpec, Setback
 from fedmq.server.normalising import normalised
 from fedmq.server.observer import Observer
-from fedmq.server.offers import offered_to, payload_of, write_offers
+from fedmq.server.offers import offered_to, outline_of, payload_of, write_offers
 from fedmq.server.policy import Policy
 from fedmq.server.sampling import shuffled, spread
 from fedmq.server.spool import Spool
@@ -336,4 +336,5 @@ class ServerFleet:
         counts = spec.round, outcome.samples, outcome.steps
         served = partial(payload_of, outcome.served) if outcome.served else dict
         load, offered = partial(payload_of, outcome.blob), partial(offered_to, spec, self._spool)
-        return Reply(spec.client, outcome.device, *counts, load, served, offered)
+        outline = partial(outline_of, outcome.blob)
+        return Reply(spec.client, outcome.device, *counts, load, served, offered, outline=outline)

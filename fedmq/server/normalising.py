@@ -6,14 +6,14 @@ multiplied by the mean length, weighted by samples. The usual mean of these is F
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from fedmq.algorithms import Reply
-from fedmq.learning.payloads import Payload
+from fedmq.learning.payloads import Payload, Stored
 from fedmq.learning.statistics import is_statistic
 
 # The rule takes an update to grow in step with its length. A few noisy steps do not, and would
@@ -36,7 +36,9 @@ def normalised(
 
     def scaled(reply: Reply) -> Reply:
         factor = min(mean / lengths[reply.client], _LONGEST_STRETCH)
-        return replace(reply, load=partial(_load, reply.load, bases[reply.client], factor, buffers))
+        scale = _Scaling(bases[reply.client], factor, buffers).of
+        outline = reply.outline and partial(scale, reply.outline)
+        return replace(reply, load=partial(scale, reply.load), outline=outline)
 
     return [scaled(reply) if reply.client in lengths else reply for reply in replies]
 
@@ -46,19 +48,36 @@ def _length(steps: int, momentum: float) -> float:
     return (steps - momentum * (1 - momentum**steps) / (1 - momentum)) / (1 - momentum)
 
 
-def _load(
-    load: Callable[[], Payload], base: Payload, factor: float, buffers: Collection[str]
-) -> Payload:
-    def scale(value: Any, start: Any, name: str) -> Any:
-        if isinstance(value, dict) and isinstance(start, Mapping):
-            return {key: scale(item, start.get(key), key) for key, item in value.items()}
-        if isinstance(value, list) and isinstance(start, list) and len(value) == len(start):
-            return [scale(*pair, name) for pair in zip(value, start, strict=True)]
-        alike = isinstance(start, Tensor) and isinstance(value, Tensor)
-        if alike and value.shape == start.shape and not is_statistic(name, value, buffers):
-            start = start.cpu()
-            return value.sub_(start).mul_(factor).add_(start)
-        return value
+@dataclass(frozen=True)
+class _Scaling:
+    base: Payload
+    factor: float
+    buffers: Collection[str]
 
-    payload: Payload = scale(load(), base, "")
-    return payload
+    def of(self, read: Callable[[], Payload]) -> Payload:
+        payload: Payload = self._scale(read(), self.base, "")
+        return payload
+
+    def _scale(self, value: Any, start: Any, name: str) -> Any:
+        if isinstance(value, dict) and isinstance(start, Mapping):
+            return {key: self._scale(item, start.get(key), key) for key, item in value.items()}
+        if isinstance(value, list) and isinstance(start, list) and len(value) == len(start):
+            return [self._scale(*pair, name) for pair in zip(value, start, strict=True)]
+        if is_statistic(name, start, self.buffers) or getattr(value, "shape", None) != start.shape:
+            return value
+        if isinstance(value, Stored):
+            return _ScaledInParts(**vars(value), base=start, factor=self.factor)
+        return _stretched(value, start, self.factor)
+
+
+@dataclass(frozen=True)
+class _ScaledInParts(Stored):
+    base: Tensor
+    factor: float
+
+    def read(self, start: int, stop: int) -> Tensor:
+        return _stretched(super().read(start, stop), self.base.flatten()[start:stop], self.factor)
+
+
+def _stretched(value: Tensor, start: Tensor, factor: float) -> Tensor:
+    return value.sub_(start).mul_(factor).add_(start)

@@ -40,3 +40,8 @@ def offered_to(job: JobSpec, spool: Spool) -> Payload:
 def payload_of(reply: Blob) -> Payload:
     payload: Payload = payloads.load(reply).get("payload", {})
     return payload
+
+
+def outline_of(reply: Blob) -> Payload:
+    payload: Payload = payloads.outline(reply).get("payload", {})
+    return payload

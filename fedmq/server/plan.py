@@ -51,8 +51,12 @@ class Plan:
         settings = given.model_copy(update={**filled, **algorithm.fixed_settings})
         _check_fit(settings, algorithm)
         _check_policies(settings, algorithm)
+        # Without defaults, so that a setting added to an algorithm changes no job's identity.
+        told = AlgorithmChoice(
+            name=name, **algorithm.model_dump(mode="json", exclude_defaults=True)
+        )
         recipe = Recipe(
-            method=settings.method,
+            method=settings.method.model_copy(update={"algorithm": told}),
             task_code=user_code.identify(task) if task else None,
             algorithm_code=user_code.identify(own) if own else None,
         )
@@ -136,8 +140,10 @@ def _check_policies(settings: Settings, algorithm: Algorithm) -> None:
         "fleet.over_select": extra,
     }
     if algorithm.asynchronous and (name := next(filter(chosen.get, chosen), None)):
+        mend = " or add --set algorithm.wait=true" * ("wait" in type(algorithm).model_fields)
         raise InputError(
-            f"{settings.algorithm.name} waits for no round's stragglers; leave out {name}."
+            f"{settings.algorithm.name} runs asynchronously here, so {name} has no round to act "
+            f"on; leave it out{mend}."
         )
     if extra and settings.per_round is None:
         raise InputError("fleet.over_select adds to --per-round, so give that too.")
