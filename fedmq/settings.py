@@ -41,6 +41,7 @@ Whole = Annotated[int, BeforeValidator(_not_a_switch)]
 Number = Annotated[float, BeforeValidator(_not_a_switch)]
 Share = Annotated[Number, Field(ge=0)]
 Width = Annotated[Number, Field(gt=0, le=1)]
+TierWeights = Annotated[list[Annotated[Number, Field(gt=0)]], BeforeValidator(_one_for_each_tier)]
 Processor = Literal["auto", "cpu", "cuda"]
 
 

@@ -8,7 +8,7 @@ remembers belongs in that state.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, Protocol, TypeVar
+from typing import Any, ClassVar, Literal, Protocol, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 from torch import nn
@@ -19,6 +19,7 @@ from fedmq.learning.batches import Batches
 from fedmq.learning.payloads import Payload, Weights
 from fedmq.learning.task import Task
 from fedmq.learning.tiers import Tier
+from fedmq.settings import Method
 
 T = TypeVar("T")
 
@@ -152,6 +153,10 @@ class Algorithm(BaseModel, ABC):
     """Settings of the run that the algorithm dictates."""
     model_variants: ClassVar[Mapping[str, str]] = {}
     """Built-in models that it takes in place of others."""
+
+    def settled(self, given: Method) -> Self:
+        """On the server: itself, with the defaults that depend on the run's other settings."""
+        return self
 
     def init(self, task: Task) -> Payload:
         """On the server: the state before round 1. Raises `InputError` for an unfit model."""

@@ -33,6 +33,7 @@ class Plan:
         own = given.algorithm.reference and check_reference(given.algorithm.reference)
         file = TaskFile(user_code.load(task) if task else None)
         algorithm = build_algorithm(given.algorithm, user_code.load(own) if own else None)
+        algorithm = algorithm.settled(given)
         name = ":".join(filter(None, [own, given.algorithm.class_name])) or given.algorithm.name
         filled: dict[str, Any] = {
             "task": task,
