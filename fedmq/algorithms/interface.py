@@ -140,6 +140,8 @@ class Algorithm(BaseModel, ABC):
     needs_data: ClassVar[bool] = True
     keeps_state: ClassVar[bool] = False
     """Whether `device.state` lasts. Each client then stays on one device, and is scored there."""
+    scored_on_devices: ClassVar[bool] = False
+    """Whether clients are scored on their devices even so, as each makes a model of its own."""
     uses_tiers: ClassVar[bool] = False
     """Whether clients train models of unequal widths."""
     needs_width: ClassVar[bool] = False

@@ -151,7 +151,8 @@ def _own(plan: Plan, task: Task) -> Corpus:
 
 
 def _divide(plan: Plan, pool: Pool) -> Division:
-    settings, deal_test = plan.settings, plan.algorithm.keeps_state
+    settings, algorithm = plan.settings, plan.algorithm
+    deal_test = algorithm.keeps_state or algorithm.scored_on_devices
     # Labels are read only if they matter, as a task's Dataset may decode an image for each.
     by_class = bool(settings.alpha or deal_test or settings.partition.scheme == "survey")
     train = class_labels(pool.train) if by_class else None
