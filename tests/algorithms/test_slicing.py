@@ -214,7 +214,8 @@ def test_slicing_and_merging_without_training_changes_nothing(tmp_path, monkeypa
     size = 4 * (52_650 + 2 * 20_901)
     for way in ("bytes_down", "bytes_up"):
         assert size <= world.rounds()[1][way] <= size + 3 * OVERHEAD_BYTES
-    assert_same(load_file(world.out / "model.safetensors"), state_of(world)["weights"])
+    full = load_file(world.out / "models" / "model.safetensors")
+    assert_same(full, state_of(world)["weights"])
 
 
 TASK = """
@@ -223,7 +224,8 @@ from torch import nn
 def build_model(width=1):
     size = int(20 * width)
     frozen = nn.Linear(784, size).requires_grad_(False)
-    return nn.Sequential(nn.Flatten(), frozen, nn.BatchNorm1d(size, momentum=1), nn.Linear(size, 10))
+    norm = nn.BatchNorm1d(size, momentum=1)
+    return nn.Sequential(nn.Flatten(), frozen, norm, nn.Linear(size, 10))
 """
 
 
