@@ -34,6 +34,7 @@ class Result(TypedDict, total=False):
     elapsed_s: Seconds
     accuracy: OnErrorOmit[Number]
     loss: OnErrorOmit[Number]
+    left_out: OnErrorOmit[list[Count]]
 
 
 class Fields(TypedDict, total=False):

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from statistics import median
 
+from fedmq.analysis.left_out import left_out
 from fedmq.analysis.summary import Group, Summary
 from fedmq.analysis.text import count, duration, rate, size, some
 from fedmq.analysis.timeline import AT_SERVER, COMMUNICATING
@@ -20,7 +21,9 @@ def findings(summary: Summary) -> list[str]:
     if not summary.run.seconds:
         return ["The log ends before the first round has begun."]
     causes = (_shares, _stragglers, _links, _server, _segments, _calls, _queue, _first_round)
-    return [sentence for part in (*causes, _health, _failures) for sentence in part(summary)]
+    return [
+        sentence for part in (*causes, _health, _failures, _left_out) for sentence in part(summary)
+    ]
 
 
 def _shares(summary: Summary) -> Iterator[str]:
@@ -162,6 +165,17 @@ def _failures(summary: Summary) -> Iterator[str]:
             f"{count(len(failed), 'job')} failed, after "
             f"{duration(sum(job.end - job.start for job in failed))} of device time. "
             f"Most often ({times:,}) on {device}: {reason[:200].rstrip('.')}."
+        )
+
+
+def _left_out(summary: Summary) -> Iterator[str]:
+    if clients := left_out(summary.run):
+        never = [str(one.client) for one in clients if not one.used]
+        first = clients[0]
+        yield (
+            f"The data of {count(len(clients), 'client')} was left out at times, most often that "
+            f"of client {first.client}, in {count(first.rounds, 'round')}."
+            + (f" Never used: client{'s' * (len(never) > 1)} {some(never)}." if never else "")
         )
 
 

@@ -87,6 +87,7 @@ class Calendar:
             start = min(seen.announced if seen.late else start, end)
             scores = result.get("elapsed_s"), result.get("accuracy"), result.get("loss")
             rounds.append(Round(number, start, end, seen.finished and not seen.late, *scores))
+            rounds[-1].left_out = result.get("left_out", [])
         return rounds
 
 

@@ -10,8 +10,9 @@ from rich.console import Console
 from rich.text import Text
 
 from fedmq.analysis.findings import findings
+from fedmq.analysis.left_out import left_out
 from fedmq.analysis.summary import Group, Spread, Summary
-from fedmq.analysis.text import ABSENT, count, duration, number, plain, rate, shown, size
+from fedmq.analysis.text import ABSENT, count, duration, number, plain, rate, shown, size, some
 from fedmq.analysis.timeline import IN_STEPS, Round, Run
 
 _MOST_ROWS = 20
@@ -81,6 +82,7 @@ def tables(summary: Summary, most: int | None = None) -> list[Table]:
         devices,
         _transfers("Transfers by device", "Device", groups),
         _health(summary, names),
+        _left_out(run, most),
         _other_jobs(run),
         *([] if most else [_phases("Phases by device, in seconds", "Device", groups)]),
     ]
@@ -202,6 +204,18 @@ def _health(summary: Summary, names: list[str]) -> Table:
     header = ["Device", "Mean\nCPU", "Mean\nGPU", "Peak\nmemory", "Peak\n°C", "Throttled"]
     header += ["Signal\ndBm", "Clock offset\nseconds"]
     return Table("Telemetry", header, [row(name) for name in names])
+
+
+def _left_out(run: Run, most: int | None) -> Table:
+    clients = left_out(run)
+    rows = [
+        [str(c.client), some(c.devices) or ABSENT, f"{c.rounds:,}", f"{c.used:,}"]
+        for c in clients[:most]
+    ]
+    title = "Data left out"
+    if len(rows) < len(clients):
+        title += f": {most} of {len(clients):,} clients (--all shows all)"
+    return Table(title, ["Client", "Device", "Rounds left out", "Rounds used"], rows)
 
 
 def _other_jobs(run: Run) -> Table:

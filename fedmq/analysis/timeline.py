@@ -114,6 +114,8 @@ class Round:
     loss: float | None = None
     jobs: list[Job] = field(default_factory=list)
     """Each try at its training jobs."""
+    left_out: list[int] = field(default_factory=list)
+    """The clients that were chosen and whose updates were not used."""
     path: list[Span] = field(default_factory=list)
     """The critical path, which covers the round from start to end."""
     straggler: str | None = None

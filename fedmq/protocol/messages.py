@@ -33,6 +33,7 @@ TIER_NAMES: tuple[TierName, ...] = get_args(TierName)
 MOST_KEPT_STATES = 32
 DETAIL_CHARACTERS = 4000
 MOST_LABELS = 32
+MOST_LEFT_OUT = 256
 
 
 class Part(BaseModel):
@@ -100,6 +101,8 @@ class Result(Part):
     elapsed_s: Seconds
     accuracy: float | None = None
     loss: float | None = None
+    left_out: Annotated[list[Count], Field(max_length=MOST_LEFT_OUT)] | None = None
+    """The clients that were chosen and whose updates were not used."""
 
 
 class ServerStatus(Presence):

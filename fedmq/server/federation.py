@@ -9,7 +9,7 @@ from fedmq.concurrency import race, wait_for
 from fedmq.errors import InputError
 from fedmq.executors import Executor
 from fedmq.learning.hardware import seeded
-from fedmq.protocol.messages import Result
+from fedmq.protocol.messages import MOST_LEFT_OUT, Result
 from fedmq.protocol.timing import SERVER_BEAT_SECONDS
 from fedmq.seeds import derive_seed
 from fedmq.server.admission import Admission
@@ -184,7 +184,8 @@ class Federation:
         )
 
     def _recorded(self, record: Round) -> None:
-        result = Result(**record.model_dump(include=set(Result.model_fields)))
+        left_out = [*map(int, record.missing)][:MOST_LEFT_OUT] or None
+        result = Result(**record.model_dump(include=set(Result.model_fields)), left_out=left_out)
         self._hub.endpoint.announce(result=result)
         if self._board:
             self._board.write(record)
