@@ -75,7 +75,7 @@ class FedDF(Fusion, Algorithm):
         if fleet.round == 1:
             await fleet.compute(count_outputs, fleet)  # An unfit model is refused before it trains.
         models = {name: {"weights": kept["weights"]} for name, kept in state.items()}
-        offers = {name: Offer(shared=model, expect=model) for name, model in models.items()}
+        offers = {name: Offer(shared=m, expect=m, base=m) for name, m in models.items()}
         replies = await fleet.gather({c: offers[fleet.tier(c).name] for c in fleet.sample()})
         return await fleet.compute(self._fuse, state, replies, fleet)
 

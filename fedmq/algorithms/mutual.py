@@ -48,7 +48,7 @@ class Mutual(Personal):
         return {"weights": task.weights(task.model(width=self._width(task)))}
 
     async def step(self, state: Payload, fleet: Fleet) -> Payload:
-        offer = Offer(shared=state, expect=state)
+        offer = Offer(shared=state, expect=state, base=state)
         replies = await fleet.gather(dict.fromkeys(fleet.sample(), offer))
         return await fleet.compute(average, replies)
 

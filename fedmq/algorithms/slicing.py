@@ -140,7 +140,8 @@ class Slicing(Algorithm):
             payload = _payload(state, tier, plans[key])
             expect = examples.setdefault(tier, {"weights": payload["weights"]})
             shared, personal = (payload, {}) if takers > 1 else ({}, payload)
-            offers[key] = Offer(shared=shared, personal=personal, expect=expect)
+            base = {"weights": payload["weights"]}
+            offers[key] = Offer(shared=shared, personal=personal, expect=expect, base=base)
         return {c: plans[k] for c, k in slices.items()}, {c: offers[k] for c, k in slices.items()}
 
     def _merge(

@@ -135,10 +135,7 @@ class Display(Observer):
         if best := summary.best:
             tiers = f" ({_by_tier(best.tiers)})" if best.tiers else ""
             say(f"Test accuracy at each client's best round: {best.accuracy:.1%}{tiers}")
-        if left := summary.left_out:
-            named = [f"client {c} in {_count(n, 'round')}" for c, n in list(left.items())[:5]]
-            more = f", and {len(left) - 5} more in summary.json" if len(left) > 5 else ""
-            say(f"Left out: {', '.join(named)}{more}.")
+        tell_of_left_out(summary)
         accuracy = "" if summary.accuracy is None else f" at {summary.accuracy:.1%} accuracy"
         say(
             f"Finished {_count(summary.rounds, 'round')} in {summary.elapsed_s:.1f} s{accuracy}. "
@@ -151,6 +148,13 @@ class Display(Observer):
     def _show(self, text: str, done: float, total: float) -> None:
         # A bar that has once been full stops its clock.
         self._bars.update(self._bar, description=text, completed=done * 0.9999, total=total)
+
+
+def tell_of_left_out(summary: "Summary", most: int = 5) -> None:
+    if left := summary.left_out:
+        named = [f"client {c} in {_count(n, 'round')}" for c, n in list(left.items())[:most]]
+        more = f", and {len(left) - most} more in summary.json" if len(left) > most else ""
+        say(f"Left out: {', '.join(named)}{more}.")
 
 
 def _scores(scores: Mapping[str, float | None]) -> list[str]:
