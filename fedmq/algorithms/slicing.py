@@ -138,9 +138,10 @@ class Slicing(Algorithm):
             tier, chosen = key
             plans[key] = plan_of(state["layout"], chosen)
             payload = _payload(state, tier, plans[key])
-            expect = examples.setdefault(tier, {"weights": payload["weights"]})
+            base = {"weights": payload["weights"]}
+            expect = examples.setdefault(tier, base)
             shared, personal = (payload, {}) if takers > 1 else ({}, payload)
-            offers[key] = Offer(shared=shared, personal=personal, expect=expect)
+            offers[key] = Offer(shared=shared, personal=personal, expect=expect, base=base)
         return {c: plans[k] for c, k in slices.items()}, {c: offers[k] for c, k in slices.items()}
 
     def _merge(
