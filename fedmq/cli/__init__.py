@@ -70,7 +70,7 @@ def main() -> None:
     """
 
 
-_TRAINING = (run, server, simulate, agent, data, new, predict)
+_TRAINING = (run, server, simulate, agent, algorithms, data, new, predict)
 _ANALYSIS = (replay, compare, top, record)
 _FLEET = (broker, service, devices, doctor, update)
 for command in (*_TRAINING, *_ANALYSIS, *_FLEET):

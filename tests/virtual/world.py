@@ -9,7 +9,9 @@ from device_agent.agent import Agent
 from device_agent.assignment import Resources
 from device_agent.store import Store
 from fedmq import config
+from fedmq.blobs import Blob
 from fedmq.concurrency import cancel, now
+from fedmq.learning import payloads
 from fedmq.protocol import messages
 from fedmq.protocol.limits import ProtocolError
 from fedmq.protocol.topics import Topics
@@ -35,12 +37,17 @@ VIRTUAL_SECONDS = 7200
 class Workers(InlineWorkers):
     """Counts the training that it finishes, and lets a test meddle with it."""
 
-    def __init__(self, world, name, meddle, **speed):
+    def __init__(self, world, name, meddle, meddle_with_call, **speed):
         super().__init__(**speed)
         self.world, self.name, self.meddle = world, name, meddle
+        self.meddle_with_call = meddle_with_call
 
     async def run(self, work, progress, call):
-        done = await super().run(work, progress, call)
+        async def meddled(request):
+            self.meddle_with_call(payload := payloads.load(request))
+            return await call(Blob.of(payloads.encode(payload)))
+
+        done = await super().run(work, progress, meddled if self.meddle_with_call else call)
         if work.kind == "train":
             self.world.trained[work.seed] += 1
             self.world.trained_on[self.name] += 1
@@ -75,14 +82,26 @@ class World:
         return run_virtually(main())
 
     def start_agent(
-        self, name, *, key=None, link=None, meddle=None, data_dir=None, allowed=(), **speed
+        self,
+        name,
+        *,
+        key=None,
+        link=None,
+        meddle=None,
+        meddle_with_call=None,
+        data_dir=None,
+        allowed=(),
+        tier=None,
+        **speed,
     ):
         key = key or name
-        workers = Workers(self, key, meddle, **({"seconds_per_job": 1} | speed))
+        workers = Workers(self, key, meddle, meddle_with_call, **({"seconds_per_job": 1} | speed))
         resources = Resources(Store(self.folder / key), workers, InlineExecutor(), data_dir)
         resources.allowed += map(str, allowed)
         self.buses[key] = MemoryBus(self.broker, key, link)
-        self.tasks[key] = asyncio.create_task(Agent(name, self.buses[key], TOPICS, resources).run())
+        agent = Agent(name, self.buses[key], TOPICS, resources)
+        agent.endpoint.status = agent.endpoint.status.model_copy(update={"tier": tier})
+        self.tasks[key] = asyncio.create_task(agent.run())
         return self.tasks[key]
 
     def start_agents(self, count, **options):
