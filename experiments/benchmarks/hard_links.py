@@ -42,14 +42,24 @@ def shaped_namespace(rate):
         subprocess.run(["ip", "netns", "delete", name], check=True)
 
 
+def reconnections(log):
+    """After the first job: before it, an agent reconnects if its new link has only just come up."""
+    connections, before = set(), None
+    for line in log.read_text().splitlines():
+        fields = json.loads(line)["fields"] or {}
+        if before is None and "job" in fields:
+            before = len(connections)
+        if fields.get("type") == "status":
+            connections.add((fields["boot"], fields["connection"]))
+    return len(connections) - before
+
+
 def report(label, bench):
     (record,) = bench.rounds()
-    entries = map(json.loads, (bench.out / "mqtt.jsonl").read_text().splitlines())
-    statuses = [e["fields"] for e in entries if e["fields"] and e["fields"]["type"] == "status"]
     print(
         f"{label:<18}{record['seconds']:7.1f} s  down {record['bytes_down'] / MB:6.1f} MB  "
         f"up {record['bytes_up'] / MB:6.1f} MB  missing {len(record['missing'])}  "
-        f"agents' reconnections {max(status['connection'] for status in statuses) - 1}"
+        f"agents' reconnections {reconnections(bench.out / 'mqtt.jsonl')}"
     )
 
 
