@@ -37,6 +37,16 @@ def later_rounds(folder):
     return fmean(json.loads(line)["seconds"] for line in lines[1:])
 
 
+def training_speed(folder):
+    """Steps a second, which shows whether the machine kept the speed that was fitted."""
+    lines = (folder / "mqtt.jsonl").read_text().splitlines()
+    messages = (json.loads(line)["fields"] or {} for line in lines)
+    jobs = {m["job"]: m for m in messages if m.get("steps") and m["round"] > 1}.values()
+    if not jobs:
+        return ""
+    return f"{sum(job['steps'] for job in jobs) / sum(j['seconds']['train'] for j in jobs):.0f}"
+
+
 class Fleet:
     def __init__(self, bench, inside):
         self._bench, self._inside, self._agents = bench, inside, []
@@ -72,12 +82,16 @@ def main():
             for number, (label, settings) in enumerate(runs.items())
         }
         print((bench.folder / "predicted-0" / "profile.toml").read_text(), file=sys.stderr)
-        print("| Run | Real, s | Simulated, s | Error |\n|---|--:|--:|--:|")
-        print(f"| Recorded: 2 devices, 1 epoch | {later_rounds(recorded):.2f} | | |")
+        print("| Run | Real steps/s | Real, s | Simulated, s | Error |\n|---|--:|--:|--:|--:|")
+        speed, real = training_speed(recorded), later_rounds(recorded)
+        print(f"| Recorded: 2 devices, 1 epoch | {speed} | {real:.2f} | | |")
         for label, settings in runs.items():
-            real, simulated = later_rounds(fleet.run(*settings)), predictions[label]
+            out = fleet.run(*settings)
+            speed, real, simulated = training_speed(out), later_rounds(out), predictions[label]
             error = simulated / real - 1
-            print(f"| {label} | {real:.2f} | {simulated:.2f} | {error:+.1%} |", flush=True)
+            print(
+                f"| {label} | {speed} | {real:.2f} | {simulated:.2f} | {error:+.1%} |", flush=True
+            )
 
 
 if __name__ == "__main__":
