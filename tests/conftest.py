@@ -1,9 +1,14 @@
+import functools
 import gc
+import io
 import os
+from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
+
+from fedmq.learning.datasets import fashion_mini, idx
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -17,3 +22,20 @@ def _apart_from_the_user(tmp_path_factory):
     os.environ.pop("FEDMQ_BROKER", None)
     torch.set_num_threads(1)
     gc.freeze()  # Or each full collection walks all of torch.
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _unpack_the_sample_once():
+    """Hundreds of runs in this process read fashion-mini, and each would spend most of its time."""
+    open_file, packaged = idx._open, Path(fashion_mini.__file__).parent
+
+    @functools.cache
+    def content(file):
+        with open_file(file) as stream:
+            return stream.read()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            idx, "_open", lambda f: io.BytesIO(content(f)) if f.parent == packaged else open_file(f)
+        )
+        yield
