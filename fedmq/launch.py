@@ -97,7 +97,7 @@ class Launch:
             agents = []
             if pool:
                 # A private run is a rehearsal, so what its devices end up with is worth seeing.
-                lasting = self.settings.data.private or run.plan.algorithm.keeps_state
+                lasting = self.settings.data.private or run.plan.leaves_state
                 kept = (self.out / "devices").absolute() if lasting else None
                 local = swarm(
                     local_devices(self.settings)[1],

@@ -20,7 +20,7 @@ LARGE, SMALL = 12 * 24_576 * 4, 256
 CALLS, TURNS = 100, 5
 CHUNK = 256 * 1024
 
-ALGORITHM = '''
+ALGORITHM = """
 import statistics, time
 import torch
 import fedmq
@@ -54,7 +54,7 @@ class Calls(fedmq.Algorithm):
             await device.call({"activations": values})
             seconds.append(time.perf_counter() - began)
         return {"seconds": statistics.median(seconds)}
-'''
+"""
 
 
 def client(url):
@@ -117,7 +117,9 @@ def main():
         (file := Path(bench.folder, "calls.py")).write_text(ALGORITHM)
         bench.agent("pi", "--algorithm", file, "--threads", 1, "--priority", "normal")
         for size, turns in ((LARGE, TURNS), (SMALL, 1)):
-            pairs = [(echo_seconds(bench, size), call_seconds(bench, file, size)) for _ in range(turns)]
+            pairs = [
+                (echo_seconds(bench, size), call_seconds(bench, file, size)) for _ in range(turns)
+            ]
             echo, call = map(statistics.median, zip(*pairs, strict=True))
             print(
                 f"{size:>9,} bytes each way: call {1000 * call:.2f} ms, "

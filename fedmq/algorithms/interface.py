@@ -8,7 +8,7 @@ remembers belongs in that state.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, Protocol, TypeVar
+from typing import Any, ClassVar, Literal, Protocol, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 from torch import nn
@@ -19,6 +19,7 @@ from fedmq.learning.batches import Batches
 from fedmq.learning.payloads import Payload, Weights
 from fedmq.learning.task import Task
 from fedmq.learning.tiers import Tier
+from fedmq.settings import Method
 
 T = TypeVar("T")
 
@@ -69,6 +70,8 @@ class Reply:
     """Reads the result of the job's service, likewise."""
     offered: Callable[[], Payload] = field(default=dict, repr=False)
     """Reads what the job was sent, likewise, which may be from an earlier step."""
+    outline: Callable[[], Payload] | None = field(default=None, repr=False, kw_only=True)
+    """Like `load`, with each tensor left on disk as a `Stored`, to be read in parts."""
 
 
 @dataclass(frozen=True)
@@ -155,6 +158,8 @@ class Algorithm(BaseModel, ABC):
     """Whether clients train models of unequal widths."""
     needs_width: ClassVar[bool] = False
     """Whether it makes no sense with a model that has one width only."""
+    moving_slices: ClassVar[bool] = False
+    """Whether a place in an offer holds other weights from job to job, so no error carries over."""
     public_on: ClassVar[Literal["server", "devices"] | None] = None
     """Who needs the public set. The server always has it if the devices do."""
     public_samples: ClassVar[int] = 1000
@@ -163,6 +168,10 @@ class Algorithm(BaseModel, ABC):
     """Settings of the run that the algorithm dictates."""
     model_variants: ClassVar[Mapping[str, str]] = {}
     """Built-in models that it takes in place of others."""
+
+    def settled(self, given: Method) -> Self:
+        """On the server: itself, with the defaults that depend on the run's other settings."""
+        return self
 
     def init(self, task: Task) -> Payload:
         """On the server: the state before round 1. Raises `InputError` for an unfit model."""

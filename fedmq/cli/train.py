@@ -39,6 +39,7 @@ _SETTINGS = [
     ("--target-accuracy", "A", "Stop at this accuracy, from 0 to 1."),
     ("--deadline", "SECONDS", "Close a round after this long, or at a percentile such as p90."),
     ("--fit-work", None, "Give each device as many steps as fit the round."),
+    ("--compress", "NAME", "fp16, int8, topk, or auto for each device.  [default: none]"),
     ("--broker", "URL", "mqtt://HOST:PORT or mqtts://HOST:PORT; also FEDMQ_BROKER."),
     ("--join", "FILE", "The server's join file: its broker, prefix and credentials."),
     ("--prefix", "TOPIC", "The fleet's topics.  [default: fedmq/default]"),

@@ -12,9 +12,11 @@ server and its devices stay at the same bits.
 """
 
 import math
+import timeit
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -136,6 +138,22 @@ def unpack(payload: Payload, base: Payload | None = None, most_bytes: int = BLOB
 
     whole: Payload = walk(payload, base)
     return whole
+
+
+@cache
+def pack_seconds_per_mb(deflate: bool) -> dict[Codec, float]:
+    """This machine's time to pack and unpack a change of weights: the best of three tries."""
+    change = torch.randn(2**16, generator=torch.Generator().manual_seed(0))
+    base = {"change": torch.zeros_like(change)}
+
+    def seconds(codec: Codec) -> float:
+        packer = Packer(codec, CompressionSettings(deflate=deflate))
+        tries = timeit.repeat(
+            lambda: unpack(packer.pack({"change": change}, base), base), number=1, repeat=3
+        )
+        return min(tries) * 1e6 / change.nbytes
+
+    return {"fp16": seconds("fp16"), "int8": seconds("int8")}
 
 
 def _values(packed: _Packed) -> Tensor:

@@ -27,6 +27,7 @@ Channel = Annotated[int, Field(ge=0, lt=limits.CHANNELS)]
 Phase = Literal["download", "data", "queue", "train"]
 Cause = Literal["error", "crash", "hang", "transfer"]
 Link = Literal["ethernet", "wifi", "loopback", "other"]
+Codec = Literal["fp16", "int8", "topk"]
 TierName = Literal["large", "medium", "small"]
 
 TIER_NAMES: tuple[TierName, ...] = get_args(TierName)
@@ -192,6 +193,14 @@ class Shard(Part):
     samples: BlobRef
 
 
+class Delta(Part):
+    """A packed payload that turns one view of a model into the next."""
+
+    base: Digest | None = None
+    result: Digest
+    blob: BlobRef
+
+
 class Fit(Part):
     """Lets a job train for more or less than the set epochs."""
 
@@ -243,6 +252,12 @@ class Task(Order):
     calls: bool = False
     """Part of the job runs on the server, so it lasts no longer than this turn."""
     budget: Budget | None = None
+    deltas: Annotated[list[Delta], Field(max_length=2 * limits.DELTAS_IN_A_CHAIN)] = []
+    """Shorter ways to some of the inputs."""
+    compress: Codec | None = None
+    """For its calls and its reply."""
+    feedback: bool = False
+    """Whether what that leaves out is kept with the client's state, for its next reply."""
 
 
 class Release(Order):
@@ -300,6 +315,9 @@ class Reply(JobReport):
     """Its time ran out before the set epochs, or the fraction of them that was planned."""
     wrap_up: Seconds = 0.0
     """From its last step until this was ready."""
+    packed: Codec | None = None
+    pack_seconds_per_mb: dict[Codec, Seconds] = {}
+    """How long this device takes to pack and unpack, for a server that chooses the codec."""
     calls: Count = 0
     state: Digest | None = None
     """The version of the client's private state that the job has left."""

@@ -47,7 +47,7 @@ class Hub:
             spool,
             executor,
             settings.fleet,
-            settings.seed,
+            settings.method,
             settings.fleet.chunk_bytes,
         )
         self.dispatcher = Dispatcher(self._services)

@@ -8,7 +8,7 @@ from fedmq.blobs import Blob
 from fedmq.learning import payloads
 from fedmq.learning.payloads import Payload
 from fedmq.protocol.messages import BlobRef
-from fedmq.server.checks import layout_of, size_limit
+from fedmq.server.checks import layout_of, read_mapping, size_limit, unpack_or_reject
 from fedmq.server.jobs import JobSpec
 from fedmq.server.spool import Spool
 
@@ -33,10 +33,23 @@ def write_offers(offers: Mapping[int, Offer], spool: Spool) -> dict[int, dict[st
 
 
 def offered_to(job: JobSpec, spool: Spool) -> Payload:
-    refs = [job.inputs[name] for name in ("shared", "personal") if name in job.inputs]
+    inputs = job.inputs | job.exact
+    refs = [inputs[name] for name in ("shared", "personal") if name in inputs]
     return {key: item for ref in refs for key, item in payloads.load(spool.blob(ref)).items()}
+
+
+def unpacked(reply: Blob, job: JobSpec, spool: Spool) -> Blob:
+    """Blocks. A compressed reply's changes are added to the exact offer, not to the view of it."""
+    envelope = read_mapping(reply)
+    payload = unpack_or_reject(envelope.get("payload", {}), offered_to(job, spool), job.max_bytes)
+    return spool.put_reply(job, payloads.encode({**envelope, "payload": payload}))
 
 
 def payload_of(reply: Blob) -> Payload:
     payload: Payload = payloads.load(reply).get("payload", {})
+    return payload
+
+
+def outline_of(reply: Blob) -> Payload:
+    payload: Payload = payloads.outline(reply).get("payload", {})
     return payload

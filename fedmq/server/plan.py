@@ -33,6 +33,7 @@ class Plan:
         own = given.algorithm.reference and check_reference(given.algorithm.reference)
         file = TaskFile(user_code.load(task) if task else None)
         algorithm = build_algorithm(given.algorithm, user_code.load(own) if own else None)
+        algorithm = algorithm.settled(given)
         name = ":".join(filter(None, [own, given.algorithm.class_name])) or given.algorithm.name
         filled: dict[str, Any] = {
             "task": task,
@@ -51,8 +52,12 @@ class Plan:
         settings = given.model_copy(update={**filled, **algorithm.fixed_settings})
         _check_fit(settings, algorithm)
         _check_policies(settings, algorithm)
+        # Without defaults, so that a setting added to an algorithm changes no job's identity.
+        told = AlgorithmChoice(
+            name=name, **algorithm.model_dump(mode="json", exclude_defaults=True)
+        )
         recipe = Recipe(
-            method=settings.method,
+            method=settings.method.model_copy(update={"algorithm": told}),
             task_code=user_code.identify(task) if task else None,
             algorithm_code=user_code.identify(own) if own else None,
         )
@@ -67,6 +72,11 @@ class Plan:
     def delivers(self) -> bool:
         """Whether the final model is of use on the devices, as a benchmark's is not."""
         return self.algorithm.needs_data and self.settings.dataset not in BENCHMARKS
+
+    @property
+    def leaves_state(self) -> bool:
+        """Whether devices may hold something of a client's that a resume needs."""
+        return self.algorithm.keeps_state or self.settings.compress != "none"
 
     def task(self, preprocessing: Schema | None = None) -> Task:
         recipe = self.recipe.model_copy(update={"preprocessing": preprocessing})

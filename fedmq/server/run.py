@@ -176,7 +176,9 @@ class Run:
             if federation:
                 checkpoint = self._folder.checkpoints.load(number)
                 models = files_of(self.plan.algorithm, federation.task, checkpoint)
-                digest = self._folder.write_models(models, checkpoint.progress.fleet.states)
+                personal = self.plan.algorithm.keeps_state
+                states = checkpoint.progress.fleet.states if personal else {}
+                digest = self._folder.write_models(models, states)
         except Exception:
             if status == "finished":
                 raise

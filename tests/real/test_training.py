@@ -50,7 +50,7 @@ def test_the_run_folder(small_run):
     assert small_run.summary()["accuracy"] == second["accuracy"] > first["accuracy"]
     PiCnn(28, 28, 10).load_state_dict(load_file(folder / "model.safetensors"))
     saved = tomllib.loads((folder / "config.toml").read_text())
-    assert (saved["algorithm"], saved["per_round"], saved["lr"]) == ("fedavg", 5, 5e-4)
+    assert (saved["algorithm"]["name"], saved["per_round"], saved["lr"]) == ("fedavg", 5, 5e-4)
     assert not (folder / "spool").exists()
 
     lines = (folder / "mqtt.jsonl").read_text().splitlines()
