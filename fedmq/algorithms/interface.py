@@ -154,6 +154,8 @@ class Algorithm(BaseModel, ABC):
     """Whether it steps by `submit` and `next`, so that no round waits and no deadline applies."""
     keeps_state: ClassVar[bool] = False
     """Whether `device.state` lasts. Each client then stays on one device, and is scored there."""
+    scored_on_devices: ClassVar[bool] = False
+    """Whether clients are scored on their devices even so, as each makes a model of its own."""
     uses_tiers: ClassVar[bool] = False
     """Whether clients train models of unequal widths."""
     needs_width: ClassVar[bool] = False
