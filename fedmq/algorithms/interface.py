@@ -150,8 +150,6 @@ class Algorithm(BaseModel, ABC):
     sends: ClassVar[str] = ""
     """What a client returns, in a few words. `fedmq algorithms` shows it, with `family`."""
     needs_data: ClassVar[bool] = True
-    asynchronous: ClassVar[bool] = False
-    """Whether it steps by `submit` and `next`, so that no round waits and no deadline applies."""
     keeps_state: ClassVar[bool] = False
     """Whether `device.state` lasts. Each client then stays on one device, and is scored there."""
     scored_on_devices: ClassVar[bool] = False
@@ -170,6 +168,11 @@ class Algorithm(BaseModel, ABC):
     """Settings of the run that the algorithm dictates."""
     model_variants: ClassVar[Mapping[str, str]] = {}
     """Built-in models that it takes in place of others."""
+
+    @property
+    def asynchronous(self) -> bool:
+        """Whether it steps by `submit` and `next`, so that no deadline applies."""
+        return False
 
     def settled(self, given: Method) -> Self:
         """On the server: itself, with the defaults that depend on the run's other settings."""

@@ -146,8 +146,10 @@ def _check_policies(settings: Settings, algorithm: Algorithm) -> None:
         "fleet.over_select": extra,
     }
     if algorithm.asynchronous and (name := next(filter(chosen.get, chosen), None)):
+        mend = " or add --set algorithm.wait=true" * ("wait" in type(algorithm).model_fields)
         raise InputError(
-            f"{settings.algorithm.name} waits for no round's stragglers; leave out {name}."
+            f"{settings.algorithm.name} runs asynchronously here, so {name} has no round to act "
+            f"on; leave it out{mend}."
         )
     if extra and settings.per_round is None:
         raise InputError("fleet.over_select adds to --per-round, so give that too.")
