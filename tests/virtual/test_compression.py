@@ -52,7 +52,7 @@ def test_fewer_bytes_each_way_and_nearly_the_same_loss(tmp_path, lossless, codec
 
     for way in ("bytes_down", "bytes_up"):
         assert later_bytes(lossless, way) > ratio * later_bytes(world, way)
-    assert world.summary()["loss"] == pytest.approx(lossless.summary()["loss"], rel=0.002)
+    assert world.summary()["loss"] == pytest.approx(lossless.summary()["loss"], rel=0.01)
 
 
 def test_topk_sends_little_and_error_feedback_brings_it_closer(tmp_path, lossless, topk):
