@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from types import ModuleType
+from typing import NoReturn
 
 from torch import nn
 
@@ -53,6 +54,16 @@ async def perform(work: Work, processor: Processor, tick: Tick, call: Caller) ->
         raise WorkFailed("error", str(error)) from None
     except (Exception, SystemExit) as error:
         raise WorkFailed("error", user_code.describe_error(error), traceback.format_exc()) from None
+
+
+def task_and_data(work: Work, processor: Processor) -> tuple[Task, Batches | None]:
+    """What `work` would train on."""
+    job = _Job(work, processor, _unused, _unused)
+    return job._task, job._data[0]
+
+
+async def _unused(_: object) -> NoReturn:
+    raise AssertionError
 
 
 class _Job:
@@ -108,7 +119,8 @@ class _Job:
         return self._answer({"held_out": len(held_out or ())}, len(data or ()))
 
     async def _measure(self) -> Done:
-        data, free = self._device().data, free_memory(self._task.processor)
+        data = self._device().data
+        free = self._work.free_memory or free_memory(self._task.processor)
         with self._phase("train"):
             speeds = await time_tiers(self._task, data, free, self._tick, now)
         return self._answer({"samples_per_second": speeds})

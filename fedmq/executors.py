@@ -60,6 +60,8 @@ class Work:
     """The files and modules of code that the device's owner lets a job run."""
     tier: TierName | None = None
     allowance: Allowance = field(default_factory=Allowance)
+    free_memory: int | None = None
+    """In bytes, where the device is not this machine."""
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,18 @@
 """What a device can train: how much memory a model takes, and how fast it goes."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from fedmq.learning.batches import Batches
+from fedmq.learning.costs import Cost, cost_of
+from fedmq.learning.hardware import seeded
 from fedmq.learning.own_data import Rows
+from fedmq.learning.segments import stages_of
 from fedmq.learning.task import Task
-from fedmq.learning.training import Tick, fit, outputs_of
+from fedmq.learning.training import Tick, first_input, fit
 from fedmq.protocol.codec import map_leaves
 
 # Weights, gradients, Adam's two moments, and a payload in each direction.
@@ -21,25 +24,69 @@ _TIMED_SECONDS = 1.0
 _TIMED_STEPS = 20
 
 
-def training_bytes(model: nn.Module, data: Batches, batch_size: int) -> int:
+class Footprint(NamedTuple):
+    """Of training a model, or its stages up to some cut."""
+
+    computed: float
+    """The multiply-accumulates for each sample."""
+    memory: float
+    """An estimate, in bytes."""
+    weights: float
+    activations: float
+    """The bytes of its output for each sample."""
+
+
+def fits(memory: float, free_bytes: float) -> bool:
+    return memory <= _MEMORY_SHARE * free_bytes
+
+
+def training_bytes(model: nn.Module, data: Batches, batch_size: int) -> float:
     """An estimate, from one sample's pass forward."""
-    outputs = 0
+    return _measure(model, model, first_input(model, data), batch_size)[0].memory
 
-    def count(_: nn.Module, __: Any, output: Any) -> None:
-        nonlocal outputs
-        leaves: list[Any] = []
-        map_leaves(leaves.append, output)
-        outputs += sum(leaf.nbytes for leaf in leaves if isinstance(leaf, Tensor))
 
-    layers = [module for module in model.modules() if not any(module.children())]
-    hooks = [layer.register_forward_hook(count) for layer in layers]
+def step_cost(model: nn.Module, data: Batches) -> float:
+    """The multiply-accumulates of training on one sample."""
+    return _measure(model, model, first_input(model, data), 1)[0].computed
+
+
+def footprints(model: nn.Module, data: Batches, batch_size: int) -> dict[str, Footprint]:
+    """For each stage, that of the model up to and including it."""
+    values, total, found = first_input(model, data), Footprint(0, 0, 0, 0), {}
+    for name, stage in stages_of(model).items():
+        own, values = _measure(model.get_submodule(name), stage, values, batch_size)
+        sums = (earlier + more for earlier, more in zip(total, own, strict=True))
+        total = found[name] = Footprint(*sums)._replace(activations=own.activations)
+    return found
+
+
+def _measure(
+    part: nn.Module, run: Callable[[Any], Any], values: Any, batch_size: int
+) -> tuple[Footprint, Any]:
+    """Leaves `part` in evaluation mode, as training needs more than one sample."""
+    computed = outputs = 0.0
+
+    def count(layer: nn.Module, inputs: Any, output: Any) -> None:
+        nonlocal computed, outputs
+        computed += (cost_of(layer, inputs, output) or Cost()).total
+        outputs += 0 if any(layer.children()) else _bytes(output)
+
+    hooks = [layer.register_forward_hook(count) for layer in part.eval().modules()]
     try:
-        next(outputs_of(model, data, batch_size=1))
+        with seeded(0), torch.enable_grad():  # type: ignore[no-untyped-call]
+            values = run(values)
     finally:
         for hook in hooks:
             hook.remove()
-    weights = sum(parameter.nbytes for parameter in model.parameters())
-    return _COPIES_OF_WEIGHTS * weights + _COPIES_OF_OUTPUTS * outputs * batch_size
+    weights = sum(parameter.nbytes for parameter in part.parameters())
+    memory = _COPIES_OF_WEIGHTS * weights + _COPIES_OF_OUTPUTS * outputs * batch_size
+    return Footprint(computed, memory, weights, _bytes(values)), values
+
+
+def _bytes(values: Any) -> int:
+    leaves: list[Any] = []
+    map_leaves(leaves.append, values)
+    return sum(leaf.nbytes for leaf in leaves if isinstance(leaf, Tensor))
 
 
 async def time_tiers(
@@ -51,7 +98,7 @@ async def time_tiers(
     batch = Rows(data, torch.arange(size) % len(data))
     for tier in reversed(task.tiers.values()):
         model = task.model(width=tier.width)
-        if training_bytes(model, data, size) > _MEMORY_SHARE * free_bytes:
+        if not fits(training_bytes(model, data, size), free_bytes):
             break
         speeds[tier.name] = size / await _step_seconds(task, model, batch, tick, clock)
     return speeds

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedmq.learning.batches import Batches
+from fedmq.learning.costs import Repeats
 from fedmq.learning.optimizers import Optimizer
 
 Tick = Callable[[int], Awaitable[bool]]
@@ -52,23 +53,25 @@ async def fit(
     sizes = _batch_sizes(len(data), batch_size)
     if len(sizes) > 1 and sizes[-1] == 1 and _has_batch_norm(model):
         sizes[-2:] = [sizes[-2] + 1]
-    steps, mean_loss, going = 0, _Mean(), True
+    steps, mean_loss, going, repeats = 0, _Mean(), True, Repeats()
     for epoch in range(1, epochs + 1):
         model.train()
         mean_loss = _Mean()
         for rows in torch.randperm(len(data)).split_with_sizes(sizes):
             if not going:
                 return Fitted(steps, mean_loss.value())
-            inputs, targets = placement.batch(data, rows)
-            optimizer.zero_grad()
-            if gradients:
-                batch_loss = await gradients(inputs, targets)
-            else:
-                batch_loss = loss(model(inputs), targets)
-                torch.autograd.backward(batch_loss)
-            for part in parts or [model]:
-                clip_gradients(part, clip)
-            optimizer.step()
+            if not repeats.skips(len(rows)):
+                inputs, targets = placement.batch(data, rows)
+                optimizer.zero_grad()
+                if gradients:
+                    batch_loss = await gradients(inputs, targets)
+                else:
+                    batch_loss = loss(model(inputs), targets)
+                    torch.autograd.backward(batch_loss)
+                for part in parts or [model]:
+                    clip_gradients(part, clip)
+                optimizer.step()
+                repeats.computed(len(rows))
             steps += 1
             mean_loss.add(batch_loss, len(rows))
             going = await tick(len(rows))
@@ -96,15 +99,17 @@ async def score(
 ) -> dict[str, float]:
     """Each measure's mean per sample, over `data` or until `tick` returns False."""
     placement = _Placement.of(model)
-    means = {name: _Mean() for name in measures}
+    means, repeats = {name: _Mean() for name in measures}, Repeats()
     model.eval()
     for rows in torch.arange(len(data)).split_with_sizes(_batch_sizes(len(data), batch_size)):
-        # Gradient mode belongs to the thread, so it must not stay off while other jobs run.
-        with torch.no_grad():
-            inputs, targets = placement.batch(data, rows)
-            outputs = model(inputs)
-            for name, measure in measures.items():
-                means[name].add(measure(outputs, targets), len(rows))
+        if not repeats.skips(len(rows)):
+            # Gradient mode belongs to the thread, so it must not stay off while other jobs run.
+            with torch.no_grad():
+                inputs, targets = placement.batch(data, rows)
+                outputs = model(inputs)
+                for name, measure in measures.items():
+                    means[name].add(measure(outputs, targets), len(rows))
+            repeats.computed(len(rows))
         if tick is not None and not await tick(len(rows)):
             break
     return {name: mean.value() for name, mean in means.items()}
@@ -112,11 +117,22 @@ async def score(
 
 def outputs_of(model: nn.Module, data: Batches, batch_size: int = 64) -> Iterator[Any]:
     """What the model says for each batch of `data`, in order."""
-    placement = _Placement.of(model.eval())
+    placement, repeats = _Placement.of(model.eval()), Repeats()
+    outputs: Any = None
     for rows in torch.split(torch.arange(len(data)), batch_size):
-        with torch.no_grad():
-            outputs = model(placement.batch(data, rows)[0])
+        if repeats.skips(len(rows)):
+            outputs = outputs[: len(rows)]
+        else:
+            with torch.no_grad():
+                outputs = model(placement.batch(data, rows)[0])
+            if isinstance(outputs, Tensor):
+                repeats.computed(len(rows))
         yield outputs
+
+
+def first_input(model: nn.Module, data: Batches) -> Any:
+    """A batch of one sample, where the model is."""
+    return _Placement.of(model).batch(data, torch.arange(1))[0]
 
 
 def accuracy(outputs: Tensor, targets: Tensor) -> Tensor:

@@ -87,7 +87,7 @@ class Run:
         with seeded(derive_seed(self.settings.seed, "data")):
             corpus = self._corpus = read_corpus(plan, downloading)
             if not self.evaluates:
-                corpus.test, corpus.scored_on_devices = None, False
+                corpus.test = None
             shape_is_known = not (self.settings.data.private and self.settings.dataset)
             if plan.algorithm.needs_data and shape_is_known and not self._resumed:
                 self._start = Start.of(corpus.task)

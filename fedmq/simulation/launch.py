@@ -4,8 +4,9 @@ import asyncio
 import shutil
 import tempfile
 import time
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import ExitStack, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -16,6 +17,7 @@ from fedmq import user_code
 from fedmq.concurrency import cancel, now, race
 from fedmq.errors import InputError
 from fedmq.files import write_atomically
+from fedmq.learning.costs import metering
 from fedmq.learning.hardware import keep_freed_memory, limited_threads
 from fedmq.local_devices import local_devices
 from fedmq.protocol.messages import Telemetry
@@ -31,6 +33,7 @@ from fedmq.simulation.links import Network, Route
 from fedmq.simulation.machines import Machine, Performer, ServerQueue
 from fedmq.simulation.network import MemoryBroker, MemoryBus
 from fedmq.simulation.profile import FILE_NAME, DeviceProfile, Profile
+from fedmq.simulation.rehearsals import Rehearsals
 from fedmq.simulation.training import Trainer
 from fedmq.transport.message_log import SIMULATED_FROM
 
@@ -57,10 +60,12 @@ class Simulation:
         self._slots = asyncio.Semaphore(profile.workers) if profile.workers else nullcontext()
         trainer = Trainer(settings.machine.processor)
         self._perform: Performer = trainer
+        self._queue: Callable[[], ServerQueue] = partial(ServerQueue, profile.server)
         # Heartbeats and repeated statuses are there to find losses, and only drop-outs cause any.
         self._repeats = not timing_only or any(device.dropouts for device in self._fleet.values())
         if timing_only:
-            self._perform = rehearsals = light.Rehearsals(trainer, settings)
+            self._perform = rehearsals = Rehearsals(trainer)
+            self._queue = partial(light.LightQueue, profile.server, rehearsals)
             piece_bytes = settings.fleet.chunk_bytes if self._repeats else None
             self._freight = light.Freight(self._folder.spool, rehearsals, piece_bytes)
 
@@ -70,6 +75,7 @@ class Simulation:
         keep_freed_memory()
         with ExitStack() as stack:
             stack.enter_context(limited_threads(1))
+            stack.enter_context(metering())
             stack.enter_context(self._folder.owned(resume=False))
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fedmq-sim-")))
             run = self._server(observer)
@@ -78,12 +84,11 @@ class Simulation:
             return await race(run.serve(bus), self._run_devices(scratch))
 
     def _server(self, observer: Observer) -> Run:
-        settings, costs = self._settings, self._profile.server
+        settings = self._settings
         if not self._repeats:
             patient = settings.fleet.model_copy(update={"device_timeout": _NEVER_SECONDS})
             settings = settings.model_copy(update={"fleet": patient})
-        queue = light.LightQueue if self._timing_only else ServerQueue
-        run = Run(settings, self._folder, Executors(queue(costs), queue(costs)), observer)
+        run = Run(settings, self._folder, Executors(self._queue(), self._queue()), observer)
         run.evaluates = not self._timing_only
         return run
 
@@ -109,7 +114,13 @@ class Simulation:
         kind = self._profile.links[device.link].kind
         resources = self._resources(name, machine, scratch)
         topics = Topics(self._settings.prefix)
-        agent = _Agent(name, bus, topics, resources, lambda: Telemetry(clock=now(), link=kind))
+        free = machine.free_memory if device.free_memory_mb else None
+
+        def sensors() -> Telemetry:
+            return Telemetry(clock=now(), link=kind, memory_available=free)
+
+        agent = _Agent(name, bus, topics, resources, sensors)
+        agent.endpoint.status = agent.endpoint.status.model_copy(update={"tier": device.tier})
         return [agent.run(), *machine.mishaps(bus)]
 
     def _resources(self, name: str, machine: Machine, scratch: Path) -> Resources:
@@ -138,7 +149,7 @@ def _check(plan: Plan, fleet: Mapping[str, DeviceProfile], timing_only: bool) ->
 
 class _Agent(Agent):
     async def _send_telemetry(self) -> NoReturn:
-        """Only the link is modelled, and the reading that greets a server has told it."""
+        """Nothing that is modelled changes, and the reading that greets a server has told it."""
         await asyncio.Event().wait()
         raise AssertionError
 

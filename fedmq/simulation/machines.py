@@ -1,30 +1,41 @@
 """The time that a modelled device, and the modelled server, take over their work."""
 
 import asyncio
+import logging
+import math
 import random
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from fedmq.algorithms import Reply
 from fedmq.blobs import Blob
 from fedmq.concurrency import now, wait_for
 from fedmq.executors import Caller, Done, Work
+from fedmq.learning.costs import PASSES_IN_A_STEP, Cost, Meter
+from fedmq.learning.hardware import Seeded
 from fedmq.seeds import derive_seed
 from fedmq.server.observer import Round
+from fedmq.server.serving import Serving
 from fedmq.settings import Settings
 from fedmq.simulation.network import MemoryBus
 from fedmq.simulation.profile import DeviceProfile, ServerProfile, Slowdown, Spell
+from fedmq.simulation.training import Charge, Yardstick
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-Charge = Callable[[int], Awaitable[None]]
-"""Lets the time of so many samples pass."""
-Performer = Callable[[Work, Charge, Caller], Awaitable[Done]]
-
 MB = 1e6
-_BYTES_PER_PARAMETER = 4
+FLOPS_IN_A_MAC = 2
+_AMPLE_MB = 1e6
+
+
+class Performer(Protocol):
+    async def __call__(self, work: Work, charge: Charge, call: Caller, /) -> Done: ...
+
+    def yardstick(self, work: Work) -> Yardstick: ...
 
 
 class Machine:
@@ -49,32 +60,58 @@ class Machine:
         self._pace_changed = asyncio.Event()
 
     async def run(self, work: Work, progress: Callable[[int], None], call: Caller) -> Done:
-        profile, samples = self._profile, 0
+        profile, samples, waited = self._profile, 0, 0.0
         sent = sum(blob.size for key, blob in work.inputs.items() if key in ("shared", "personal"))
-        each = profile.seconds_per_sample(self._settings.model, sent / _BYTES_PER_PARAMETER) or 0
-        each *= self._rng.lognormvariate(-(profile.variation**2) / 2, profile.variation)
-        each *= 1 if self._trained else profile.first_job_factor
+        pace = self._rng.lognormvariate(-(profile.variation**2) / 2, profile.variation)
+        pace *= profile.first_job_factor if work.kind == "train" and not self._trained else 1
+        work, slot = replace(work, free_memory=self.free_memory), AsyncExitStack()
 
-        async def charge(more: int) -> None:
+        async def charge(more: int, cost: Cost) -> None:
             nonlocal samples
-            self._trained = True
-            await self._spend(more * each)
+            self._trained |= work.kind == "train"
+            await self._spend(pace * self._seconds(more, cost, self._perform.yardstick(work)))
             samples += more
             progress(samples)
 
-        async with self._slot:
+        async def call_server(request: Blob) -> Blob:
+            nonlocal waited
+            began = now()
+            await self._spend(profile.seconds_per_mb * request.size / MB)
+            await slot.aclose()  # Other jobs may use the worker meanwhile.
+            answer = await call(request)
+            await slot.enter_async_context(self._slot)
+            await self._spend(profile.seconds_per_mb * answer.size / MB)
+            waited += now() - began
+            return answer
+
+        async with slot:
+            await slot.enter_async_context(self._slot)
             progress(0)
             warm_up = 0 if self._started else profile.first_job_seconds
             self._started = True
             await self._spend(profile.seconds_per_job + warm_up)
             seconds = {"decode": await self._spend(profile.seconds_per_mb * sent / MB)}
             began = now()
-            done = await self._perform(work, charge, call)
-            if "call" in done.seconds:
-                seconds["call"] = done.seconds["call"]
-            seconds["train"] = now() - began - seconds.get("call", 0)
+            done = await self._perform(work, charge, call_server)
+            seconds["train"] = max(now() - began - waited, 0)
+            seconds |= {"call": waited} if waited else {}
             seconds["encode"] = await self._spend(profile.seconds_per_mb * done.blob.size / MB)
         return replace(done, seconds=seconds)
+
+    @property
+    def free_memory(self) -> int:
+        """In bytes. Where the profile gives none, there is room for anything."""
+        return math.ceil((self._profile.free_memory_mb or _AMPLE_MB) * MB)
+
+    def _seconds(self, samples: int, cost: Cost, yardstick: Yardstick) -> float:
+        """A prediction takes its share of the time of a step on the same model."""
+        rows = samples or cost.rows
+        passes = PASSES_IN_A_STEP if cost.predicted and not cost.trained else 1
+        share = 1.0  # Of a model none of whose layers can be counted.
+        if rows and yardstick.per_sample:
+            share = passes * cost.total / (rows * yardstick.per_sample)
+        each = self._profile.seconds_per_sample(self._settings.model, yardstick.parameters, share)
+        return rows * (each or 0) / passes
 
     def rest(self) -> None:
         """There is no process to end."""
@@ -130,26 +167,41 @@ class ServerQueue:
     def __init__(self, profile: ServerProfile) -> None:
         self._profile = profile
         self._turn = asyncio.Lock()
-        self._reply_mb = 0.0
+        self._checked_mb: list[float] = []
+        self._warned = False
 
     async def run(self, function: Callable[..., T], /, *arguments: Any) -> T:
         async with self._turn:
-            await asyncio.sleep(self._seconds(arguments))
-            return self._call(function, arguments)
+            await asyncio.sleep(0 if answers_a_call(function) else self._seconds(arguments))
+            if not (answers_a_call(function) or isinstance(function, Seeded)):
+                return function(*arguments)
+            result, computed = self._compute(function, arguments)
+            if computed and self._profile.gflops:
+                await asyncio.sleep(computed * FLOPS_IN_A_MAC / (self._profile.gflops * 1e9))
+            elif computed and answers_a_call(function) and not self._warned:
+                log.warning("The profile has no server.gflops, so serving calls takes no time.")
+                self._warned = True
+            return result
 
-    def _call(self, function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
-        return function(*arguments)
+    def _compute(self, function: Callable[..., T], arguments: tuple[Any, ...]) -> tuple[T, float]:
+        """An algorithm's work on the server. Also returns its multiply-accumulates."""
+        with Meter().running() as meter:
+            return function(*arguments), meter.take().total
 
     def _seconds(self, arguments: tuple[Any, ...]) -> float:
         profile, replies = self._profile, 0
         for argument in arguments:
             if isinstance(argument, Blob):
-                self._reply_mb = argument.size / MB
-                return self._reply_mb * profile.check_seconds_per_mb
+                self._checked_mb.append(argument.size / MB)
+                return self._checked_mb[-1] * profile.check_seconds_per_mb
             if isinstance(argument, Round):
                 return profile.evaluation_seconds if arguments[-1] else profile.chore_seconds
             items = argument if isinstance(argument, list | tuple) else [argument]
             replies += sum(isinstance(item, Reply) for item in items)
         if replies:
-            return replies * self._reply_mb * profile.aggregate_seconds_per_mb
+            return sum(self._checked_mb[-replies:]) * profile.aggregate_seconds_per_mb
         return profile.chore_seconds
+
+
+def answers_a_call(function: Callable[..., Any]) -> bool:
+    return getattr(function, "__func__", None) is Serving.answer

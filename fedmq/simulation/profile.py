@@ -13,6 +13,7 @@ from pydantic import Field, ValidationError, field_validator, model_validator
 
 from fedmq import config
 from fedmq.errors import InputError, unknown_name
+from fedmq.protocol.messages import TierName
 from fedmq.protocol.topics import check_device_name
 from fedmq.settings import Number, Section, Whole
 
@@ -63,6 +64,8 @@ class ServerProfile(Section):
     aggregate_seconds_per_mb: Amount = 0
     chore_seconds: Amount = 0
     evaluation_seconds: Amount = 0
+    gflops: Rate | None = None
+    """For the models that it runs itself: split learning's segments, and distillation."""
 
 
 class DeviceProfile(Section):
@@ -79,6 +82,8 @@ class DeviceProfile(Section):
     first_job_factor: Number = Field(default=1, ge=1)
     variation: Number = Field(default=0, ge=0, le=2)
     has_data: bool = True
+    tier: TierName | None = None
+    free_memory_mb: Rate | None = None
     slowdowns: list[Slowdown] = Field(default_factory=list)
     dropouts: list[Spell] = Field(default_factory=list)
 
@@ -87,12 +92,16 @@ class DeviceProfile(Section):
     def _usable_name(cls, name: str) -> str:
         return check_device_name(name)
 
-    def seconds_per_sample(self, model: str | None, parameters: float) -> float | None:
+    def seconds_per_sample(
+        self, model: str | None, parameters: float, share: float = 1
+    ) -> float | None:
+        """For training that computes `share` of what the model with so many `parameters` does."""
         if model in self.models:
-            return 1 / self.models[model]
+            return share / self.models[model]
         sized = sorted((int(key), 1 / rate) for key, rate in self.models.items() if key.isdecimal())
         if not sized:
-            return self.samples_per_second and 1 / self.samples_per_second
+            return self.samples_per_second and share / self.samples_per_second
+        parameters *= share
         sizes, seconds = zip(*sized, strict=True)
         return float(np.interp(parameters, sizes, seconds)) * max(1, parameters / max(1, *sizes))
 

@@ -1,22 +1,22 @@
 """Stand-ins that leave out tensors, disk and repeated messages, and keep sizes and times.
 
-Server, agents and the algorithm's `step` run unchanged. One job of each shape is rehearsed for a
-batch, and its answer stands for all such jobs. A payload crosses the links as a size.
+Server, agents and the algorithm's `step` run unchanged. Jobs are played from `rehearsals`, and a
+payload crosses the links as a size.
 """
 
 import asyncio
-import math
-from collections.abc import Callable, Collection, Hashable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
+from device_agent.client_states import ClientStates
 from device_agent.store import Store
 from fedmq.algorithms import average
+from fedmq.algorithms.splitting import joined_average
 from fedmq.blobs import Blob, digest_of
-from fedmq.executors import Caller, Done, Work
 from fedmq.files import write_atomically
+from fedmq.learning.costs import Meter
 from fedmq.learning.hardware import Seeded
 from fedmq.protocol.codec import Buffer
 from fedmq.protocol.limits import INLINE_BYTES
@@ -24,58 +24,38 @@ from fedmq.protocol.messages import BlobRef, Chunk, Reply, Want
 from fedmq.protocol.topics import Lane
 from fedmq.server.jobs import Answer, JobSpec
 from fedmq.server.spool import Spool
-from fedmq.settings import Method
 from fedmq.simulation.links import Route, cross
-from fedmq.simulation.machines import Charge, ServerQueue
+from fedmq.simulation.machines import ServerQueue, answers_a_call
 from fedmq.simulation.network import MemoryBroker, MemoryBus
-from fedmq.simulation.training import Trainer
+from fedmq.simulation.profile import ServerProfile
+from fedmq.simulation.rehearsals import Rehearsals
 from fedmq.transport.endpoint import Endpoint
 from fedmq.transport.transfer import Courier
-
-T = TypeVar("T")
 
 SERVER = "/server"
 """Its name on the broker, which no device can have."""
 _OUTAGE_POLL_SECONDS = 0.5
 
 
-class Rehearsals:
-    """Performs jobs. Kinds other than training are done in full, and charged by their ticks."""
-
-    def __init__(self, trainer: Trainer, method: Method) -> None:
-        self.answers: dict[str, Blob] = {}
-        self._trainer = trainer
-        self._method = method
-        self._rehearsed: dict[Hashable, Done] = {}
-
-    async def __call__(self, work: Work, charge: Charge, call: Caller) -> Done:
-        if work.kind != "train":
-            return self._kept(await self._trainer(work, charge, call))
-        shape = work.data_dir, *((name, blob.size) for name, blob in work.inputs.items())
-        if shape not in self._rehearsed:
-            self._rehearsed[shape] = self._kept(await self._trainer(work, _free, call, whole=False))
-        done, method = self._rehearsed[shape], self._method
-        if not done.steps:
-            return done
-        await charge(method.epochs * done.samples)
-        return replace(done, steps=method.epochs * math.ceil(done.samples / method.batch_size))
-
-    def _kept(self, done: Done) -> Done:
-        self.answers[done.blob.digest] = done.blob
-        return done
-
-
-async def _free(_: int) -> None:
-    """A rehearsal takes no time."""
-
-
 class LightQueue(ServerQueue):
-    def _call(self, function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
-        if (
-            isinstance(function, Seeded) and function.function is average
-        ):  # The replies are all alike.
-            arguments = (list(arguments[0])[:1],)
-        return function(*arguments)
+    def __init__(self, profile: ServerProfile, rehearsals: Rehearsals) -> None:
+        super().__init__(profile)
+        self._rehearsals = rehearsals
+
+    def _compute(
+        self, function: Callable[..., Any], arguments: tuple[Any, ...]
+    ) -> tuple[Any, float]:
+        rehearsals = self._rehearsals
+        if answers_a_call(function) and arguments[0].digest in rehearsals.replies:
+            return rehearsals.replies[arguments[0].digest]
+        if isinstance(function, Seeded) and function.function in (average, joined_average):
+            arguments = (list(arguments[0])[:1],)  # Only the layout of the mean matters.
+        with Meter(rehearsing=True).running() as meter:
+            result, computed = function(*arguments), meter.take().total
+        if answers_a_call(function):
+            result = rehearsals.keep(result)
+            rehearsals.served[result.digest] = computed
+        return result, computed
 
 
 class LightSpool(Spool):
@@ -99,11 +79,26 @@ class LightSpool(Spool):
         return None
 
 
+class _LightStates(ClientStates):
+    def __init__(self) -> None:
+        self._versions: dict[str, Blob] = {}
+
+    def find(self, run: str, client: int, digest: str) -> Blob | None:
+        return self._versions.get(digest)
+
+    def save(self, run: str, client: int, blob: Blob) -> None:
+        self._versions[blob.digest] = blob
+
+    def keep_only(self, run: str, client: int, digests: Collection[str | None]) -> None:
+        """They are the rehearsals' own, so dropping one would free nothing."""
+
+
 class LightStore(Store):
     """Remembers what a device holds, and writes nothing."""
 
     def __init__(self, folder: Path, shared_cache: Path | None) -> None:
         super().__init__(folder, shared_cache)
+        self.states = _LightStates()
         self._lasting: set[str] = set()
 
     def path_for(self, ref: BlobRef) -> None:
@@ -128,7 +123,7 @@ class Freight:
         """Without `piece_bytes`, a blob travels in one piece."""
         self.routes: dict[str, tuple[MemoryBus, Route]] = {}
         self._spool = spool
-        self._answers = rehearsals.answers
+        self._blobs = rehearsals.blobs
         self._piece_bytes = piece_bytes
         self._published: dict[tuple[str, int], asyncio.Event] = {}
 
@@ -157,7 +152,7 @@ class Freight:
             if published:
                 await published.wait()
             endpoint.take(arrivals, size, Chunk(digest=ref.digest, data=_zeros(size)))
-        return self._answers[ref.digest] if upward else self._spool.blob(ref)
+        return self._blobs.get(ref.digest) or self._spool.blob(ref)
 
     def _publish(self, server: Route, piece: tuple[str, int], size: int) -> asyncio.Event:
         """A broadcast crosses the server's link once."""

@@ -1,18 +1,31 @@
 """Real jobs, many at once in one thread, each computing as it would in a worker of its own."""
 
-from collections.abc import Awaitable
-from dataclasses import dataclass
-from typing import TypeVar
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar
 
 import torch
 
-from device_agent.jobs import perform
+from device_agent.jobs import perform, task_and_data
 from fedmq.executors import Caller, Done, Work
+from fedmq.learning.capacity import step_cost
+from fedmq.learning.costs import Cost, Meter
 from fedmq.learning.hardware import RandomState
 from fedmq.settings import Processor
-from fedmq.simulation.machines import Charge
 
 T = TypeVar("T")
+
+
+class Yardstick(NamedTuple):
+    """The run's full model, which a profile's speeds are for."""
+
+    parameters: int
+    per_sample: float
+    """What training it on one sample computes."""
+
+
+Charge = Callable[[int, Cost], Awaitable[None]]
+"""Lets the time of some work pass. The number is the samples that it reports as done."""
 
 
 class _Numerics:
@@ -34,24 +47,43 @@ class _Numerics:
             self.swap(into_job=True)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Trainer:
     processor: Processor
+    _yardstick: Yardstick | None = field(default=None, init=False)
 
     async def __call__(
-        self, work: Work, charge: Charge, call: Caller, *, whole: bool = True
+        self, work: Work, charge: Charge, call: Caller, meter: Meter | None = None
     ) -> Done:
-        """Do `work`, or without `whole` only its first batch."""
-        numerics = _Numerics()
+        numerics, meter = _Numerics(), meter or Meter()
 
         async def tick(samples: int) -> bool:
-            await numerics.outside(charge(samples))
-            return whole
+            if meter.rehearsing:  # Nothing is waited for, so nothing else runs.
+                await charge(samples, meter.take())
+            else:
+                await numerics.outside(charge(samples, meter.take()))
+            return True
 
         numerics.swap(into_job=True)
         try:
-            return await perform(
-                work, self.processor, tick, lambda request: numerics.outside(call(request))
-            )
+            with meter.running():
+                done = await perform(
+                    work, self.processor, tick, lambda request: numerics.outside(call(request))
+                )
         finally:
             numerics.swap(into_job=False)
+        if (rest := meter.take()) != Cost():
+            await charge(0, rest)
+        return done
+
+    def yardstick(self, work: Work) -> Yardstick:
+        """From the first job that asks, since with private data only a device has a sample."""
+        if self._yardstick is None:
+            with Meter().running():
+                task, data = task_and_data(work, self.processor)
+                if not data:
+                    return Yardstick(0, 0.0)
+                model = task.model()
+                parameters = sum(weight.numel() for weight in model.parameters())
+                self._yardstick = Yardstick(parameters, step_cost(model, data))
+        return self._yardstick
