@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from types import ModuleType
+from typing import NoReturn
 
 from torch import Tensor, nn
 
@@ -68,6 +69,16 @@ def _patch(work: Work) -> Done:
     return Done(blob, seconds={"decode": now() - began})
 
 
+def task_and_data(work: Work, processor: Processor) -> tuple[Task, Batches | None]:
+    """What `work` would train on."""
+    job = _Job(work, processor, _unused, _unused)
+    return job._task, job._data[0]
+
+
+async def _unused(_: object) -> NoReturn:
+    raise AssertionError
+
+
 class _Job:
     def __init__(self, work: Work, processor: Processor, tick: Tick, call: Caller) -> None:
         self._work = work
@@ -124,7 +135,8 @@ class _Job:
         return self._answer({"held_out": len(held_out or ())}, len(data or ()))
 
     async def _measure(self) -> Done:
-        data, free = self._device().data, free_memory(self._task.processor)
+        data = self._device().data
+        free = self._work.free_memory or free_memory(self._task.processor)
         with self._phase("train"):
             speeds = await time_tiers(self._task, data, free, self._tick, now)
         return self._answer({"samples_per_second": speeds})

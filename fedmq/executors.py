@@ -62,6 +62,8 @@ class Work:
     allowance: Allowance = field(default_factory=Allowance)
     compress: Codec | None = None
     feedback: bool = False
+    free_memory: int | None = None
+    """In bytes, where the device is not this machine."""
 
 
 @dataclass(frozen=True)

@@ -134,7 +134,9 @@ def test_auto_compresses_for_the_slow_link_alone(world):
     world.play(scene())
 
     def codecs(device):
-        return list({reply.round: reply.packed for reply in world.published(Reply, device)}.values())
+        return list(
+            {reply.round: reply.packed for reply in world.published(Reply, device)}.values()
+        )
 
     assert codecs("pi-0") == [None, None, None, None, None]  # Staging is round 0.
     assert codecs("pi-1") == [None, None, "int8", "int8", "int8"]
