@@ -220,7 +220,11 @@ class Assignment:
         self._phase, self._phase_began = phase, now()
 
     async def _work(
-        self, kind: str, inputs: dict[str, Blob], progress: Callable[[int], None]
+        self,
+        kind: str,
+        inputs: dict[str, Blob],
+        progress: Callable[[int], None],
+        result: str | None = None,
     ) -> Done:
         task, resources = self.task, self._resources
         folders = resources.data_dir, self._store.jobs
@@ -236,6 +240,7 @@ class Assignment:
             self._allowance(),
             task.compress,
             task.feedback,
+            result,
         )
         return await resources.workers.run(work, progress, self._call)
 
@@ -282,7 +287,7 @@ class Assignment:
             inputs["base"] = base
         self._enter("data")
         before = self._seconds["data"]
-        done = await self._work("patch", inputs, lambda _: None)
+        done = await self._work("patch", inputs, lambda _: None, ref.digest)
         self._enter("download")
         waited, self._seconds["data"] = self._seconds["data"] - before, before
         self._seconds["decode"] += (patching := min(waited, sum(done.seconds.values())))

@@ -62,6 +62,8 @@ class Work:
     allowance: Allowance = field(default_factory=Allowance)
     compress: Codec | None = None
     feedback: bool = False
+    result: str | None = None
+    """The digest that a patch should come to."""
     free_memory: int | None = None
     """In bytes, where the device is not this machine."""
 

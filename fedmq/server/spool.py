@@ -72,6 +72,9 @@ class Spool:
     def reply_path(self, job: JobSpec, digest: str) -> Path:
         return self._replies / f"{job.id}.{digest[:16]}"
 
+    def offer(self, digest: str) -> Blob:
+        return Blob(digest, (self._offers / digest).stat().st_size, self._offers / digest)
+
     def is_whole(self, ref: BlobRef) -> bool:
         return self.blob(ref).intact()
 

@@ -64,7 +64,7 @@ class Simulation:
         # Heartbeats and repeated statuses are there to find losses, and only drop-outs cause any.
         self._repeats = not timing_only or any(device.dropouts for device in self._fleet.values())
         if timing_only:
-            self._perform = rehearsals = Rehearsals(trainer)
+            self._perform = rehearsals = Rehearsals(trainer, self._folder.spool)
             self._queue = partial(light.LightQueue, profile.server, rehearsals)
             piece_bytes = settings.fleet.chunk_bytes if self._repeats else None
             self._freight = light.Freight(self._folder.spool, rehearsals, piece_bytes)
@@ -88,6 +88,9 @@ class Simulation:
         if not self._repeats:
             patient = settings.fleet.model_copy(update={"device_timeout": _NEVER_SECONDS})
             settings = settings.model_copy(update={"fleet": patient})
+        if self._timing_only:  # What deflating saves depends on values that are not computed.
+            plain = settings.compression.model_copy(update={"deflate": False})
+            settings = settings.model_copy(update={"compression": plain})
         run = Run(settings, self._folder, Executors(self._queue(), self._queue()), observer)
         run.evaluates = not self._timing_only
         return run
@@ -172,7 +175,11 @@ class _Folder(RunFolder):
         saved = self.path / FILE_NAME
         if saved.exists() and saved.read_bytes() != self._profile:
             raise InputError(f"{self.path} already holds a {FILE_NAME}; give another --out.")
-        super().begin(settings.model_copy(update={"fleet": self._given.fleet}))
+        super().begin(
+            settings.model_copy(
+                update={"fleet": self._given.fleet, "compression": self._given.compression}
+            )
+        )
         write_atomically(saved, [self._profile])
 
     def write_models(self, models: Models, states: Mapping[int, str]) -> str:

@@ -60,6 +60,8 @@ class Machine:
         self._pace_changed = asyncio.Event()
 
     async def run(self, work: Work, progress: Callable[[int], None], call: Caller) -> Done:
+        if work.kind == "patch":
+            return await self._patch(work, call)
         profile, samples, waited = self._profile, 0, 0.0
         sent = sum(blob.size for key, blob in work.inputs.items() if key in ("shared", "personal"))
         pace = self._rng.lognormvariate(-(profile.variation**2) / 2, profile.variation)
@@ -76,11 +78,12 @@ class Machine:
         async def call_server(request: Blob) -> Blob:
             nonlocal waited
             began = now()
-            await self._spend(profile.seconds_per_mb * request.size / MB)
+            await self._spend(self._encoding(work, request.size))
             await slot.aclose()  # Other jobs may use the worker meanwhile.
             answer = await call(request)
             await slot.enter_async_context(self._slot)
-            await self._spend(profile.seconds_per_mb * answer.size / MB)
+            unpacking = profile.packing_seconds(work.compress, 0, _plain(work, answer.size))
+            await self._spend(profile.seconds_per_mb * answer.size / MB + unpacking)
             waited += now() - began
             return answer
 
@@ -95,8 +98,26 @@ class Machine:
             done = await self._perform(work, charge, call_server)
             seconds["train"] = max(now() - began - waited, 0)
             seconds |= {"call": waited} if waited else {}
-            seconds["encode"] = await self._spend(profile.seconds_per_mb * done.blob.size / MB)
-        return replace(done, seconds=seconds)
+            seconds["encode"] = await self._spend(self._encoding(work, done.blob.size, sent))
+        speeds = {c: profile.packing_seconds(c, MB, MB) for c in done.pack_seconds_per_mb}
+        return replace(done, seconds=seconds, pack_seconds_per_mb=speeds)
+
+    async def _patch(self, work: Work, call: Caller) -> Done:
+        async def charge(samples: int, cost: Cost) -> None:
+            """It runs no model."""
+
+        async with self._slot:
+            done = await self._perform(work, charge, call)
+            size, deltas = done.blob.size, len(work.inputs.keys() - {"base"})
+            unpacking = self._profile.packing_seconds(work.compress or "int8", 0, deltas * size)
+            seconds = await self._spend(self._profile.seconds_per_mb * size / MB + unpacking)
+        return replace(done, seconds={"decode": seconds})
+
+    def _encoding(self, work: Work, size: int, offered: int = 0) -> float:
+        """A packed reply stands for as much as was offered, or for more if its size says so."""
+        plain = max(_plain(work, size), offered if work.kind == "train" else 0)
+        packing = self._profile.packing_seconds(work.compress, plain)
+        return self._profile.seconds_per_mb * size / MB + packing
 
     @property
     def free_memory(self) -> int:
@@ -159,6 +180,11 @@ class Machine:
         while spell.every:
             await asyncio.sleep(rng.expovariate(1 / spell.every))
             yield
+
+
+def _plain(work: Work, size: int) -> int:
+    """About what a payload of `size` would be without compression."""
+    return size * {None: 1, "fp16": 2}.get(work.compress, 4)
 
 
 class ServerQueue:

@@ -13,7 +13,7 @@ from pydantic import Field, ValidationError, field_validator, model_validator
 
 from fedmq import config
 from fedmq.errors import InputError, unknown_name
-from fedmq.protocol.messages import TierName
+from fedmq.protocol.messages import Codec, TierName
 from fedmq.protocol.topics import check_device_name
 from fedmq.settings import Number, Section, Whole
 
@@ -68,6 +68,11 @@ class ServerProfile(Section):
     """For the models that it runs itself: split learning's segments, and distillation."""
 
 
+# Measured on x86-64: the time to pack and to unpack, as shares of packing to int8.
+_PACKING_SHARES = {"fp16": (0.36, 0.19), "int8": (1, 0.3), "topk": (0.8, 0.22)}
+_PACKING_IN_ENCODINGS = 6
+
+
 class DeviceProfile(Section):
     name: str
     count: Whole = Field(default=1, ge=1, le=100_000)
@@ -78,6 +83,8 @@ class DeviceProfile(Section):
     """Samples a second, by a model's name or by its number of parameters."""
     seconds_per_job: Amount = 0
     seconds_per_mb: Amount = 0
+    pack_seconds_per_mb: Amount | None = None
+    """For compressing to int8."""
     first_job_seconds: Amount = 0
     first_job_factor: Number = Field(default=1, ge=1)
     variation: Number = Field(default=0, ge=0, le=2)
@@ -91,6 +98,13 @@ class DeviceProfile(Section):
     @classmethod
     def _usable_name(cls, name: str) -> str:
         return check_device_name(name)
+
+    def packing_seconds(self, codec: Codec | None, packed: float, unpacked: float = 0) -> float:
+        """For so many bytes, counted as they are without compression."""
+        each = self.pack_seconds_per_mb
+        each = _PACKING_IN_ENCODINGS * self.seconds_per_mb if each is None else each
+        packing, unpacking = _PACKING_SHARES[codec] if codec else (0, 0)
+        return each * (packing * packed + unpacking * unpacked) / 1e6
 
     def seconds_per_sample(
         self, model: str | None, parameters: float, share: float = 1

@@ -20,6 +20,7 @@ from fedmq.learning import payloads
 from fedmq.learning.costs import Cost, Exchange, Meter
 from fedmq.protocol.codec import map_leaves
 from fedmq.protocol.limits import INLINE_BYTES
+from fedmq.server.spool import Spool
 from fedmq.simulation.training import Charge, Trainer, Yardstick
 
 _REHEARSED = ("train", "evaluate", "compare")
@@ -73,7 +74,7 @@ class _Script(NamedTuple):
 class Rehearsals:
     """Performs jobs. Those that are short, such as `measure`, are done in full."""
 
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self, trainer: Trainer, spool: Spool) -> None:
         self.blobs: WeakValueDictionary[str, Blob] = WeakValueDictionary()
         """What may be carried that is not in the spool."""
         self.served: dict[str, float] = {}
@@ -81,6 +82,7 @@ class Rehearsals:
         self.replies: dict[str, tuple[Blob, float]] = {}
         """The answer to a stand-in for a call, and what the server would have computed."""
         self._trainer = trainer
+        self._spool = spool
         self._scripts: dict[Hashable, _Script] = {}
         self._requests: dict[Exchange, Blob] = {}
 
@@ -88,6 +90,8 @@ class Rehearsals:
         return self._trainer.yardstick(work)
 
     async def __call__(self, work: Work, charge: Charge, call: Caller) -> Done:
+        if work.result:
+            return Done(self._spool.offer(work.result))
         if work.kind not in _REHEARSED:
             done = await self._trainer(work, charge, call)
             return replace(done, blob=self.keep(done.blob))
@@ -175,7 +179,7 @@ def _shape(work: Work) -> Hashable:
     """What decides a job's cost: the sizes of its inputs, and what its offer says in words."""
     offered = (_terms(work.inputs[name]) for name in ("shared", "personal") if name in work.inputs)
     sizes = ((name, blob.size) for name, blob in work.inputs.items())
-    return work.kind, work.tier, work.data_dir, *sizes, *offered
+    return work.kind, work.tier, work.compress, work.data_dir, *sizes, *offered
 
 
 @lru_cache(maxsize=16)
