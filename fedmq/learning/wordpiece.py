@@ -1,6 +1,7 @@
 """Text as numbered pieces of words, and a vocabulary of them that only the text decides.
 
-The `tokenizers` package trains another vocabulary each time, so a run could not be resumed.
+The `tokenizers` package numbers its pieces anew in each process, and devices would need it to
+predict.
 """
 
 import heapq
