@@ -29,6 +29,10 @@ class AllConv(nn.Module):
         self.conv5 = nn.Conv2d(sizes[3], sizes[4], 3, padding=1)
         self.conv6 = nn.Conv2d(sizes[4], sizes[5], 3)
         self.conv7 = nn.Conv2d(sizes[5], classes, 1)
+        assert self.conv7.bias is not None
+        # A class whose logit starts below the last ReLU would never learn. Raising all alike
+        # changes no probability.
+        self.conv7.bias.detach().add_(1)
 
     def forward(self, values: Tensor) -> Tensor:
         for stage in self.stages().values():

@@ -23,7 +23,7 @@ def write_offers(offers: Mapping[int, Offer], spool: Spool) -> dict[int, dict[st
         for name, payload in (("shared", offer.shared), ("personal", offer.personal)):
             if payload:
                 if (key := (id(payload), name)) not in refs:
-                    refs[key] = spool.put_offer(payloads.encode(payload), shared=name == "shared")
+                    refs[key] = spool.put_payload(payload, shared=name == "shared")
                 inputs[name] = refs[key]
         if offer.expect is not None and id(offer.expect) not in bounds:
             layout, most = layout_of(offer.expect), size_limit(offer.expect)

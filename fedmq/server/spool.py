@@ -18,6 +18,7 @@ from pydantic import BaseModel, ValidationError
 
 from fedmq.blobs import Blob, digest_of
 from fedmq.files import sync, write_atomically
+from fedmq.learning.payloads import Payload, encode
 from fedmq.protocol.codec import Buffer
 from fedmq.protocol.limits import INLINE_BYTES
 from fedmq.protocol.messages import BlobRef, Digest
@@ -51,6 +52,9 @@ class Spool:
     def create(self) -> None:
         for folder in (self.lasting, self._offers, self._replies):
             folder.mkdir(parents=True, exist_ok=True)
+
+    def put_payload(self, payload: Payload, *, shared: bool) -> BlobRef:
+        return self.put_offer(encode(payload), shared=shared)
 
     def put_offer(self, pieces: Sequence[Buffer], *, shared: bool) -> BlobRef:
         return Blob.of(pieces, self._offers, spill_above=INLINE_BYTES).ref(shared=shared)

@@ -165,7 +165,7 @@ MISTAKES = {
     "import no_such_package": r"task\.py, line 13: ModuleNotFoundError: .*no_such_package",
     "def build_model(): return nn.Lineer()": r"task\.py, line 13, in build_model: AttributeError",
     "def build_model(): pass": r"task\.py, line 13, build_model returns NoneType",
-    "def build_model(width): pass": r"task\.py, line 13, build_model cannot be called",
+    "def build_model(depth): pass": r"task\.py, line 13, build_model cannot be called",
     "def build_model(): return nn.Linear(5, 2)": r"line 13, build_model: its model fails.*mat1",
     "def load_data(d): return open(d / 'gone')": r"line 13, in load_data: FileNotFoundError",
     "def load_data(d): return x, y[:5]": r"line 13, load_data returns 120 inputs but 5 targets",

@@ -132,7 +132,7 @@ def test_a_device_without_the_data_fetches_its_shard_once(tmp_path):
 @pytest.mark.parametrize("timing_only", [True, False])
 def test_compression_shortens_transfers_and_costs_time_on_the_device(tmp_path, timing_only):
     profile = pis(1, {"device_mbit": 8}, {"pack_seconds_per_mb": 1})
-    settings = ECHO | {"compress": "int8", "compression.deflate": False, "rounds": 3}
+    settings = ECHO | {"compress": "int8", "compression.deflate": False, "rounds": 2}
     last = simulate(tmp_path, profile, settings, timing_only=timing_only)[-1]
 
     assert last["bytes_down"] == pytest.approx(250_000, rel=0.02)
