@@ -221,10 +221,12 @@ class Rounds:
         progress = self.progress.model_copy(update={"record": record, "fleet": fleet})
 
         def save() -> None:
-            self.folder.spool.secure(fleet.submitted)
+            self.folder.spool.secure(fleet.refs())
             self.folder.checkpoints.save(Checkpoint(progress, state))
             # The checkpoint before is kept to fall back on, and so is what it refers to.
-            self.folder.spool.keep_only([*fleet.submitted, *earlier.submitted])
+            self.folder.spool.keep_only(
+                [*fleet.submitted, *earlier.submitted], [*fleet.refs(), *earlier.refs()]
+            )
 
         await self.fleet.compute(save)
         self.progress = progress
