@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from fedmq.protocol.messages import (
     DETAIL_CHARACTERS,
     BlobRef,
     Call,
+    Delta,
     Failure,
     JobReport,
     Phase,
@@ -129,9 +130,9 @@ class Assignment:
 
     async def _run(self) -> None:
         task = self.task
-        if task.kind == "cut":  # Its answer is samples, which are for this device alone.
-            raise WorkFailed("error", "a server cannot ask for a job of kind 'cut'")
-        inputs = {name: await self._fetch(ref) for name, ref in task.inputs.items()}
+        if task.kind in ("cut", "patch"):  # Their answers are for this device alone.
+            raise WorkFailed("error", f"a server cannot ask for a job of kind {task.kind!r}")
+        inputs = {name: await self._input(ref) for name, ref in task.inputs.items()}
         if task.shard:
             inputs["shard"] = await self._shard(task.shard, inputs)
         if task.state and (state := await self._state(task.state)):
@@ -161,6 +162,8 @@ class Assignment:
                 "work": done.work,
                 "cut_short": done.cut_short,
                 "wrap_up": round(now() - self._stepped, 6) if done.steps else 0.0,
+                "packed": task.compress,
+                "pack_seconds_per_mb": dict(done.pack_seconds_per_mb),
                 "calls": self._calls,
                 "state": done.state and done.state.digest,
                 "seconds": {phase: round(seconds, 6) for phase, seconds in self._seconds.items()},
@@ -217,7 +220,11 @@ class Assignment:
         self._phase, self._phase_began = phase, now()
 
     async def _work(
-        self, kind: str, inputs: dict[str, Blob], progress: Callable[[int], None]
+        self,
+        kind: str,
+        inputs: dict[str, Blob],
+        progress: Callable[[int], None],
+        result: str | None = None,
     ) -> Done:
         task, resources = self.task, self._resources
         folders = resources.data_dir, self._store.jobs
@@ -231,6 +238,9 @@ class Assignment:
             resources.allowed,
             task.tier,
             self._allowance(),
+            task.compress,
+            task.feedback,
+            result,
         )
         return await resources.workers.run(work, progress, self._call)
 
@@ -258,6 +268,34 @@ class Assignment:
         blob = await self._receiver.fetch(ref, self.task.chunk_bytes, path, channel)
         self._store.hold(blob)
         return blob
+
+    async def _input(self, ref: BlobRef) -> Blob:
+        """By way of deltas if they start from something that is here, or else whole."""
+        chain = _chain_to(ref.digest, self.task.deltas)
+        if chain and not await self._find(ref):
+            starts = [at for at, d in enumerate(chain) if not d.base or self._store.held(d.base)]
+            if starts:
+                await self._patch(ref, chain[starts[-1] :])
+        blob = await self._fetch(ref)
+        if chain:  # Views that are too old for this chain are of no use to the next either.
+            self._store.keep_view(ref.digest, [delta.base for delta in chain])
+        return blob
+
+    async def _patch(self, ref: BlobRef, chain: Sequence[Delta]) -> None:
+        inputs = {str(number): await self._fetch(d.blob) for number, d in enumerate(chain)}
+        if base := self._store.held(chain[0].base):
+            inputs["base"] = base
+        self._enter("data")
+        before = self._seconds["data"]
+        done = await self._work("patch", inputs, lambda _: None, ref.digest)
+        self._enter("download")
+        waited, self._seconds["data"] = self._seconds["data"] - before, before
+        self._seconds["decode"] += (patching := min(waited, sum(done.seconds.values())))
+        self._seconds["queue"] += waited - patching
+        if done.blob.digest == ref.digest:
+            self._store.hold(done.blob)
+        else:
+            log.warning("A delta did not lead to the server's model, so all of it is fetched.")
 
     async def _shard(self, shard: Shard, inputs: dict[str, Blob]) -> Blob:
         """From the cache, else from this device's copy of the set, else from the server."""
@@ -297,7 +335,17 @@ class Assignment:
 
 def digests_of(task: Task) -> set[str]:
     shard = (task.shard.rows, task.shard.samples) if task.shard else ()
-    return {ref.digest for ref in (*task.inputs.values(), *shard)}
+    deltas = (delta.blob for delta in task.deltas)
+    return {ref.digest for ref in (*task.inputs.values(), *shard, *deltas)}
+
+
+def _chain_to(digest: str | None, deltas: Sequence[Delta]) -> list[Delta]:
+    chain: list[Delta] = []
+    for delta in reversed(deltas):
+        if delta.result == digest:
+            chain.insert(0, delta)
+            digest = delta.base
+    return chain
 
 
 def _sendable(text: str) -> str:

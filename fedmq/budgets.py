@@ -32,7 +32,6 @@ class Stopwatch:
     def step_taken(self) -> bool:
         """Whether there is time for another."""
         step, self._latest = now() - self._latest, now()
-        # The first step includes the warm-up, and any one may have been held up.
-        expected, self._step = min(step, self._step) if self._step < math.inf else 0, step
+        expected, self._step = min(step, self._step), step  # Any one may have been held up.
         self.ran_out = self.ran_out or self._latest + expected > self.end
         return not self.ran_out

@@ -56,6 +56,8 @@ class Job:
     tier: str | None = None
     samples: int = 0
     steps: int = 0
+    work: float = 1.0
+    """The multiple of the set epochs that it trained for."""
     retries: int = 0
     """Earlier tries at this job, on any device."""
     resent: int = 0

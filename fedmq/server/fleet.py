@@ -19,17 +19,20 @@ from fedmq.learning.payloads import Payload
 from fedmq.learning.statistics import buffer_names
 from fedmq.learning.task import Task
 from fedmq.learning.tiers import Tier
+from fedmq.protocol.messages import BlobRef
 from fedmq.seeds import derive_seed
 from fedmq.server.clients import Clients
 from fedmq.server.dispatcher import Dispatcher
 from fedmq.server.jobs import Answer, Job, JobSpec, Setback
 from fedmq.server.normalising import normalised
 from fedmq.server.observer import Observer
-from fedmq.server.offers import offered_to, outline_of, payload_of, write_offers
+from fedmq.server.offer_desk import OfferDesk
+from fedmq.server.offers import offered_to, outline_of, payload_of
 from fedmq.server.policy import Policy
 from fedmq.server.sampling import shuffled, spread
 from fedmq.server.spool import Spool
 from fedmq.server.tally import Tally
+from fedmq.server.views import Stream
 from fedmq.settings import Settings
 
 T = TypeVar("T")
@@ -54,6 +57,12 @@ class FleetState(BaseModel):
     states: dict[int, str] = {}
     """The version of each client's private state."""
     earlier_states: dict[int, str] = {}
+    streams: dict[str, Stream] = {}
+
+    def refs(self) -> list[BlobRef]:
+        """The offers that a resume needs."""
+        holders: list[JobSpec | Stream] = [*self.submitted, *self.streams.values()]
+        return [ref for holder in holders for ref in holder.refs()]
 
 
 class ServerFleet:
@@ -66,6 +75,7 @@ class ServerFleet:
         dispatcher: Dispatcher,
         spool: Spool,
         executor: Executor,
+        desk: OfferDesk,
         observer: Observer,
     ) -> None:
         self.task = task
@@ -78,6 +88,7 @@ class ServerFleet:
         self._dispatcher = dispatcher
         self._spool = spool
         self._executor = executor
+        self._desk = desk
         self._observer = observer
         self._sequences: Counter[int] = Counter()
         self._submitted: dict[str, Job] = {}
@@ -122,12 +133,15 @@ class ServerFleet:
             submitted=[job.spec for job in self._submitted.values()],
             states=states.checkpointed,
             earlier_states=earlier,
+            streams=dict(self._desk.views.streams),
         )
 
     async def restore(self, state: FleetState) -> None:
         self.abandon()
         self._sequences = Counter(state.sequences)
         self._clients.states.restore(state.states, state.earlier_states)
+        if state.streams or self._desk.views.streams:
+            await self._executor.run(self._desk.views.restore, state.streams)
         self._follow(await self._start(state.submitted))
 
     def abandon(self) -> None:
@@ -257,7 +271,7 @@ class ServerFleet:
         if unknown := [client for client in offers if client not in range(self.clients)]:
             raise ValueError(f"there is no client {unknown[0]!r}")
         specs = []
-        for client, terms in (await self._executor.run(write_offers, offers, self._spool)).items():
+        for client, terms in (await self._desk.write(offers, self._executor)).items():
             self._sequences[client] += 1
             specs.append(self._spec("train", client, self._sequences[client], terms))
         jobs = await self._start(specs, offers)

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict
 from fedmq.algorithms import Service
 from fedmq.blobs import Blob
 from fedmq.protocol import limits
-from fedmq.protocol.messages import BlobRef, Budget, Cause, Shard, TierName
+from fedmq.protocol.messages import BlobRef, Budget, Cause, Delta, Shard, TierName
 
 
 class JobSpec(BaseModel):
@@ -38,6 +38,10 @@ class JobSpec(BaseModel):
     state: str | None = None
     """The version of the client's state that it starts from."""
     keep: list[str] = []
+    exact: dict[str, BlobRef] = {}
+    """What was offered, for each input that is only a compressed view of it."""
+    deltas: list[Delta] = []
+    feedback: bool = False
 
     @cached_property
     def id(self) -> str:
@@ -46,12 +50,20 @@ class JobSpec(BaseModel):
         A budget is left out: it depends on the device, and an answer says how much it trained.
         """
         parts = [self.run, *(f"{name}={ref.digest}" for name, ref in sorted(self.inputs.items()))]
+        parts += [ref.digest for _, ref in sorted(self.exact.items())]
         parts += filter(None, [self.device, self.tier, self.state])
         inputs = hashlib.sha256(" ".join(parts).encode()).hexdigest()[:12]
         return f"{self.kind}-{self.client}-{self.sequence}-{inputs}"
 
+    def wire_bytes(self, name: str) -> int:
+        """What an input costs a device that is up to date."""
+        if (ref := self.inputs.get(name)) is None:
+            return 0
+        return next((d.blob.size for d in self.deltas if d.result == ref.digest), ref.size)
+
     def refs(self) -> Iterator[BlobRef]:
-        yield from self.inputs.values()
+        yield from (*self.inputs.values(), *self.exact.values())
+        yield from (delta.blob for delta in self.deltas)
         if self.shard:
             yield from (self.shard.rows, self.shard.samples)
 

@@ -87,7 +87,7 @@ class Run:
         with seeded(derive_seed(self.settings.seed, "data")):
             corpus = self._corpus = read_corpus(plan, downloading)
             if not self.evaluates:
-                corpus.test, corpus.scored_on_devices = None, False
+                corpus.test = None
             shape_is_known = not (self.settings.data.private and self.settings.dataset)
             if plan.algorithm.needs_data and shape_is_known and not self._resumed:
                 self._start = Start.of(corpus.task)
@@ -176,7 +176,9 @@ class Run:
             if federation:
                 checkpoint = self._folder.checkpoints.load(number)
                 models = files_of(self.plan.algorithm, federation.task, checkpoint)
-                digest = self._folder.write_models(models, checkpoint.progress.fleet.states)
+                personal = self.plan.algorithm.keeps_state
+                states = checkpoint.progress.fleet.states if personal else {}
+                digest = self._folder.write_models(models, states)
         except Exception:
             if status == "finished":
                 raise
