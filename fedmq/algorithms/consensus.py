@@ -37,7 +37,7 @@ class Consensus(Personal):
     temperature: Number = Field(default=1, gt=0, description="Divides the logits in those epochs.")
 
     @abstractmethod
-    def combine(self, teachers: Iterable[Teacher]) -> Tensor:
+    def ensemble(self, teachers: Iterable[Teacher]) -> Tensor:
         """On the server: the consensus, as logits. Each teacher is read as it is asked for."""
 
     def opinion(self, logits: Tensor) -> Tensor:
@@ -62,7 +62,7 @@ class Consensus(Personal):
             example = await fleet.compute(_example, fleet)
         offer = Offer(shared=state, expect={"outputs": example})
         replies = await fleet.gather(dict.fromkeys(fleet.sample(), offer))
-        return {"consensus": await fleet.compute(self.combine, _teachers(replies, fleet))}
+        return {"consensus": await fleet.compute(self.ensemble, _teachers(replies, fleet))}
 
     async def train(self, payload: Payload, device: Device) -> Payload:
         model = own_model(device)

@@ -27,5 +27,5 @@ class DSFL(Consensus):
     def opinion(self, logits: Tensor) -> Tensor:
         return logits.softmax(dim=1)
 
-    def combine(self, teachers: Iterable[Teacher]) -> Tensor:
+    def ensemble(self, teachers: Iterable[Teacher]) -> Tensor:
         return mean_by_tier(teachers, (1, 1, 1)) / self.sharpening

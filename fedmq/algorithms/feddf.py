@@ -62,7 +62,7 @@ class FedDF(Fusion, Algorithm):
             return self
         return self.model_copy(update={"across_tiers": bool(given.tiers.model_fields_set)})
 
-    def combine(self, teachers: Iterable[Teacher]) -> Tensor:
+    def ensemble(self, teachers: Iterable[Teacher]) -> Tensor:
         """The ensemble's logits. Each teacher is run as it is asked for."""
         return mean_by_tier(teachers, self.tier_weights)
 
@@ -108,7 +108,7 @@ class FedDF(Fusion, Algorithm):
         if (first := next(teachers, None)) is None:
             return None
         taught, rows = (
-            Taught(drawn, self.combine(chain([first], teachers))),
+            Taught(drawn, self.ensemble(chain([first], teachers))),
             torch.arange(len(drawn)),
         )
         checked = int(len(rows) * self.validation)

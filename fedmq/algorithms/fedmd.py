@@ -38,7 +38,7 @@ class FedMD(Consensus):
             )
         return super().init(task)
 
-    def combine(self, teachers: Iterable[Teacher]) -> Tensor:
+    def ensemble(self, teachers: Iterable[Teacher]) -> Tensor:
         return mean_by_tier(teachers, self.tier_weights)
 
     async def learn(self, model: nn.Module, consensus: Tensor | None, device: Device) -> None:

@@ -28,7 +28,7 @@ from fedmq.errors import InputError
 from fedmq.learning.payloads import Payload
 from fedmq.learning.task import Task
 from fedmq.learning.training import score
-from fedmq.settings import Number
+from fedmq.settings import Number, Width
 
 
 class FedProto(Personal):
@@ -36,12 +36,8 @@ class FedProto(Personal):
     sends: ClassVar[str] = "its mean embedding for each class"
 
     strength: Number = Field(default=1, ge=0, description="The weight of the prototypes' loss.")
-    head_width: Number | None = Field(
-        default=None,
-        gt=0,
-        le=1,
-        description="The width of every model's embedding and head; by default the narrowest "
-        "tier's that has a share.",
+    head_width: Width = Field(
+        default=1, description="The width of the embedding and the head, in every tier."
     )
     predict_by: Literal["prototype", "head"] = Field(
         default="prototype", description="Score by the nearest prototype, or by the model's head."
@@ -50,7 +46,7 @@ class FedProto(Personal):
     def init(self, task: Task) -> Payload:
         classes = count_classes(task)
         sizes = {
-            Embedder(task.model(width=tier.width, head_width=self._head_width(task, tier))).size
+            Embedder(task.model(width=tier.width, head_width=self._head_width(tier))).size
             for tier in task.tiers.values()
         }
         if len(sizes) > 1:
@@ -101,11 +97,8 @@ class FedProto(Personal):
         return means.table()
 
     def _model(self, device: Device) -> nn.Module:
-        return own_model(device, self._head_width(device.task, device.tier))
+        return own_model(device, self._head_width(device.tier))
 
-    def _head_width(self, task: Task, tier: Tier) -> float | None:
+    def _head_width(self, tier: Tier) -> float | None:
         """None where it is the tier's own, as only such a model starts from given weights."""
-        tiers = task.method.tiers
-        dealt = [width for width, share in zip(tiers.widths, tiers.shares, strict=True) if share]
-        width = self.head_width or min(dealt)
-        return None if width == tier.width else width
+        return None if self.head_width == tier.width else self.head_width

@@ -11,7 +11,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from fedmq.algorithms.averaging import average
+from fedmq.algorithms.aggregating import Aggregating
 from fedmq.algorithms.device import Device
 from fedmq.algorithms.distillation import checked, divergence, require_classes
 from fedmq.algorithms.interface import Fleet, Offer
@@ -24,7 +24,7 @@ from fedmq.settings import Number
 _SHARED_WIDTH = 0.1
 
 
-class Mutual(Personal):
+class Mutual(Aggregating, Personal):
     family: ClassVar[str] = "distillation"
     sends: ClassVar[str] = "the weights of a small shared model"
 
@@ -50,7 +50,7 @@ class Mutual(Personal):
     async def step(self, state: Payload, fleet: Fleet) -> Payload:
         offer = Offer(shared=state, expect=state)
         replies = await fleet.gather(dict.fromkeys(fleet.sample(), offer))
-        return await fleet.compute(average, replies)
+        return await self.combine(replies, fleet)
 
     def export(self, state: Payload) -> Mapping[str, Weights]:
         return {"shared": state["weights"]}

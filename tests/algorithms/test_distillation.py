@@ -18,7 +18,7 @@ from fedmq.server.checkpoints import Checkpoints
 from tests.learning.dataset_files import write_idx
 from tests.virtual.world import World
 
-CLASSES, PUBLIC, EMBEDDING = 10, 200, 13
+CLASSES, PUBLIC, EMBEDDING = 10, 200, 64
 JOB = {
     "dataset": "mnist",
     "model": "mlp",

@@ -69,15 +69,15 @@ def test_a_class_is_averaged_over_the_clients_that_hold_it_or_keeps_its_row():
 
 def test_fedmd_weights_each_client_by_its_tier():
     outputs = teachers(tensor([[20, 0]]), tensor([[0, 20]]), tensor([[20, 20]]))
-    assert FedMD().combine(outputs).tolist() == [[13, 10]]
-    assert FedMD(tier_weights="1,1,1").combine(outputs[:2]).tolist() == [[10, 10]]
+    assert FedMD().ensemble(outputs).tolist() == [[13, 10]]
+    assert FedMD(tier_weights="1,1,1").ensemble(outputs[:2]).tolist() == [[10, 10]]
 
 
 def test_dsfl_sharpens_the_mean_and_keeps_each_top_class():
     rule = DSFL()
     opinions = [rule.opinion(logits) for logits in torch.randn(5, 100, 10)]
     mean = torch.stack(opinions).mean(dim=0)
-    target = rule.combine(teachers(*opinions)).softmax(dim=1)
+    target = rule.ensemble(teachers(*opinions)).softmax(dim=1)
     torch.testing.assert_close(target, (mean / 0.1).softmax(dim=1))
     assert torch.equal(target.argmax(dim=1), mean.argmax(dim=1))
 
@@ -138,7 +138,7 @@ class Ensemble:
         self.predicted += len(outputs)
 
     def once(self):
-        return Taught(self.public, FedDF().combine(teachers_of(self.replies, self, self.public)))
+        return Taught(self.public, FedDF().ensemble(teachers_of(self.replies, self, self.public)))
 
     def __len__(self):
         return len(self.public)
