@@ -61,19 +61,18 @@ class LightQueue(ServerQueue):
 class LightSpool(Spool):
     """Keeps no replies, since nothing is resumed."""
 
-    _offered = 0
+    _trained = 0
 
     def put_offer(self, pieces: Sequence[Buffer], *, shared: bool) -> BlobRef:
-        """Under a new name each time: untrained models are equal, and devices would keep them."""
+        """Renamed after any training: untrained models are equal, and devices would keep them."""
         if (size := sum(map(len, pieces))) <= INLINE_BYTES:
             return super().put_offer(pieces, shared=shared)
-        self._offered += 1
-        digest = digest_of([str(self._offered).encode()])
+        digest = digest_of([str(self._trained).encode(), *pieces])
         write_atomically(self._offers / digest, pieces, durable=False)
         return BlobRef(digest=digest, size=size, shared=shared)
 
     def save_answer(self, job: JobSpec, answer: Answer) -> None:
-        pass
+        self._trained += job.kind == "train"
 
     def load_answer(self, job: JobSpec) -> Answer | None:
         return None
