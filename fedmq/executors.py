@@ -14,7 +14,7 @@ from typing import Any, Protocol, Self, TypeVar
 
 from fedmq.blobs import Blob
 from fedmq.budgets import Allowance
-from fedmq.protocol.messages import Cause, TierName
+from fedmq.protocol.messages import Cause, Codec, TierName
 
 T = TypeVar("T")
 
@@ -60,6 +60,10 @@ class Work:
     """The files and modules of code that the device's owner lets a job run."""
     tier: TierName | None = None
     allowance: Allowance = field(default_factory=Allowance)
+    compress: Codec | None = None
+    feedback: bool = False
+    result: str | None = None
+    """The digest that a patch should come to."""
     free_memory: int | None = None
     """In bytes, where the device is not this machine."""
 
@@ -77,6 +81,7 @@ class Done:
     work: float = 1.0
     """The multiple of the set epochs that it trained for."""
     cut_short: bool = False
+    pack_seconds_per_mb: Mapping[Codec, float] = field(default_factory=dict)
 
 
 Caller = Callable[[Blob], Awaitable[Blob]]

@@ -40,6 +40,10 @@ class CFedAvg(Aggregating):
             )
         return self
 
+    @property
+    def asynchronous(self) -> bool:
+        return not self.wait
+
     def init(self, task: Task) -> Payload:
         models = {
             n: {"weights": task.weights(task.model(width=t.width))} for n, t in task.tiers.items()

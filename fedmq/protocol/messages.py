@@ -27,12 +27,14 @@ Channel = Annotated[int, Field(ge=0, lt=limits.CHANNELS)]
 Phase = Literal["download", "data", "queue", "train"]
 Cause = Literal["error", "crash", "hang", "transfer"]
 Link = Literal["ethernet", "wifi", "loopback", "other"]
+Codec = Literal["fp16", "int8", "topk"]
 TierName = Literal["large", "medium", "small"]
 
 TIER_NAMES: tuple[TierName, ...] = get_args(TierName)
 MOST_KEPT_STATES = 32
 DETAIL_CHARACTERS = 4000
 MOST_LABELS = 32
+MOST_LEFT_OUT = 256
 
 
 class Part(BaseModel):
@@ -100,6 +102,8 @@ class Result(Part):
     elapsed_s: Seconds
     accuracy: float | None = None
     loss: float | None = None
+    left_out: Annotated[list[Count], Field(max_length=MOST_LEFT_OUT)] | None = None
+    """The clients that were chosen and whose updates were not used."""
 
 
 class ServerStatus(Presence):
@@ -192,6 +196,14 @@ class Shard(Part):
     samples: BlobRef
 
 
+class Delta(Part):
+    """A packed payload that turns one view of a model into the next."""
+
+    base: Digest | None = None
+    result: Digest
+    blob: BlobRef
+
+
 class Fit(Part):
     """Lets a job train for more or less than the set epochs."""
 
@@ -243,6 +255,12 @@ class Task(Order):
     calls: bool = False
     """Part of the job runs on the server, so it lasts no longer than this turn."""
     budget: Budget | None = None
+    deltas: Annotated[list[Delta], Field(max_length=2 * limits.DELTAS_IN_A_CHAIN)] = []
+    """Shorter ways to some of the inputs."""
+    compress: Codec | None = None
+    """For its calls and its reply."""
+    feedback: bool = False
+    """Whether what that leaves out is kept with the client's state, for its next reply."""
 
 
 class Release(Order):
@@ -297,9 +315,12 @@ class Reply(JobReport):
     work: Annotated[float, Field(gt=0)] = 1.0
     """The multiple of the set epochs that it trained for."""
     cut_short: bool = False
-    """Its time ran out."""
+    """Its time ran out before the set epochs, or the fraction of them that was planned."""
     wrap_up: Seconds = 0.0
     """From its last step until this was ready."""
+    packed: Codec | None = None
+    pack_seconds_per_mb: dict[Codec, Seconds] = {}
+    """How long this device takes to pack and unpack, for a server that chooses the codec."""
     calls: Count = 0
     state: Digest | None = None
     """The version of the client's private state that the job has left."""

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -13,7 +13,8 @@ from fedmq.protocol.messages import BlobRef
 from fedmq.server.clients import Clients
 from fedmq.server.dispatcher import Dispatcher
 from fedmq.server.jobs import Answer, Job, JobSpec, Setback
-from fedmq.server.offers import payload_of, write_offers
+from fedmq.server.offer_desk import OfferDesk, Terms
+from fedmq.server.offers import payload_of
 from fedmq.server.spool import Spool
 
 K = TypeVar("K", str, int)
@@ -40,6 +41,7 @@ class Errands:
     dispatcher: Dispatcher
     spool: Spool
     executor: Executor
+    desk: OfferDesk
     max_samples: int
 
     async def send(
@@ -55,9 +57,9 @@ class Errands:
 
         The caller tells of the failures.
         """
-        offered = await self._write(offer, devices.values())
+        offered = await self._write(kind, offer, devices.values())
         jobs = {
-            name: self._job(kind, number, client, name, {**offered[client], **(extra or {})})
+            name: self._job(kind, number, client, name, offered[client], extra or {})
             for name, client in devices.items()
         }
         return await self._run(jobs, shape)
@@ -68,24 +70,31 @@ class Errands:
         """Likewise for every client, with its held-out data, on any device that it may be on."""
         clients = self.clients
         jobs = {
-            client: self._job(kind, number, client, clients.home(client), inputs)
-            for client, offered in (await self._write(offer, range(clients.count))).items()
-            for inputs in [{**offered, **clients.held_out(client)}]
+            client: self._job(
+                kind, number, client, clients.home(client), terms, clients.held_out(client)
+            )
+            for client, terms in (await self._write(kind, offer, range(clients.count))).items()
         }
         return await self._run(jobs, shape)
 
     async def _write(
-        self, offer: Callable[[int], Offer] | None, clients: Collection[int]
-    ) -> dict[int, dict[str, BlobRef]]:
+        self, kind: str, offer: Callable[[int], Offer] | None, clients: Collection[int]
+    ) -> Terms:
+        """Scoring uses the view that the next round needs anyway. What a device keeps is exact."""
         if offer is None:
-            return {client: {} for client in clients}
-        terms = await self.executor.run(
-            lambda: write_offers({client: offer(client) for client in clients}, self.spool)
-        )
-        return {client: {**self.clients.frozen, **terms[client]["inputs"]} for client in clients}
+            return {client: {"inputs": {}} for client in clients}
+        offers = await self.executor.run(lambda: {client: offer(client) for client in clients})
+        terms = await self.desk.write(offers, self.executor, exact=kind != "evaluate")
+        return {c: {**t, "inputs": self.clients.frozen | t["inputs"]} for c, t in terms.items()}
 
     def _job(
-        self, kind: str, number: int, client: int, home: str | None, inputs: Mapping[str, BlobRef]
+        self,
+        kind: str,
+        number: int,
+        client: int,
+        home: str | None,
+        offered: Mapping[str, Any],
+        extra: Mapping[str, BlobRef],
     ) -> Job:
         # Before a device is admitted, its number is not yet a client's.
         terms = {} if kind in ("describe", "trial") else self.clients.terms(client)
@@ -98,7 +107,9 @@ class Errands:
             sequence=number,
             round=number,
             device=home,
-            inputs={**self.clients.inputs, **inputs},
+            inputs={**self.clients.inputs, **offered["inputs"], **extra},
+            exact=offered.get("exact", {}),
+            deltas=offered.get("deltas", []),
             max_bytes=_REPORT_BYTES,
             max_samples=self.max_samples,
             **terms,

@@ -51,6 +51,7 @@ class Plan:
             filled["per_round"] = given.per_round or given.clients
         settings = given.model_copy(update={**filled, **algorithm.fixed_settings})
         _check_fit(settings, algorithm)
+        _check_policies(settings, algorithm)
         # Without defaults, so that a setting added to an algorithm changes no job's identity.
         told = AlgorithmChoice(
             name=name, **algorithm.model_dump(mode="json", exclude_defaults=True)
@@ -71,6 +72,11 @@ class Plan:
     def delivers(self) -> bool:
         """Whether the final model is of use on the devices, as a benchmark's is not."""
         return self.algorithm.needs_data and self.settings.dataset not in BENCHMARKS
+
+    @property
+    def leaves_state(self) -> bool:
+        """Whether devices may hold something of a client's that a resume needs."""
+        return self.algorithm.keeps_state or self.settings.compress != "none"
 
     def task(self, preprocessing: Schema | None = None) -> Task:
         recipe = self.recipe.model_copy(update={"preprocessing": preprocessing})
@@ -130,6 +136,28 @@ def _tiers(given: Settings, algorithm: Algorithm, file: TaskFile) -> TierSetting
     if given.data.private or defaults:  # A device with its own data gets no narrow model by lot.
         defaults["shares"] = [1.0, 0.0, 0.0]
     return TierSettings(**defaults | given.tiers.model_dump(exclude_unset=True))
+
+
+def _check_policies(settings: Settings, algorithm: Algorithm) -> None:
+    extra = settings.fleet.over_select
+    chosen = {
+        "--deadline": settings.deadline,
+        "--fit-work": settings.fit_work,
+        "fleet.over_select": extra,
+    }
+    if algorithm.asynchronous and (name := next(filter(chosen.get, chosen), None)):
+        mend = " or add --set algorithm.wait=true" * ("wait" in type(algorithm).model_fields)
+        raise InputError(
+            f"{settings.algorithm.name} runs asynchronously here, so {name} has no round to act "
+            f"on; leave it out{mend}."
+        )
+    if extra and settings.per_round is None:
+        raise InputError("fleet.over_select adds to --per-round, so give that too.")
+    if extra and not settings.data.private and (settings.per_round or 0) + extra > settings.clients:
+        raise InputError(
+            f"fleet.over_select is {extra}, but a round already takes {settings.per_round} of "
+            f"the {settings.clients} clients; lower it or --per-round."
+        )
 
 
 def _check_fit(settings: Settings, algorithm: Algorithm) -> None:

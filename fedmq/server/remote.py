@@ -10,11 +10,13 @@ from typing import Any
 from fedmq.blobs import Blob
 from fedmq.concurrency import now
 from fedmq.executors import Executor
+from fedmq.learning.compression import Packer
 from fedmq.protocol.limits import CALL_BYTES
 from fedmq.protocol.messages import (
     BlobRef,
     Call,
     Chunk,
+    Codec,
     DeviceStatus,
     Exchange,
     Failure,
@@ -33,12 +35,14 @@ from fedmq.seeds import derive_seed
 from fedmq.server.broadcast import Broadcast
 from fedmq.server.checks import Rejected, check_reply, check_samples
 from fedmq.server.choice import passed_over_by
+from fedmq.server.codec_choice import CodecChoice
 from fedmq.server.jobs import Answer, Job, Setback
+from fedmq.server.offers import unpacked
 from fedmq.server.paces import DevicePace
 from fedmq.server.serving import Serving
 from fedmq.server.spool import Spool
 from fedmq.server.uplink import Uplink
-from fedmq.settings import FleetSettings
+from fedmq.settings import FleetSettings, Method
 from fedmq.transport.endpoint import Endpoint
 from fedmq.transport.transfer import Receiver, WrongHash, answer
 
@@ -61,7 +65,7 @@ class Services:
     spool: Spool
     executor: Executor
     settings: FleetSettings
-    seed: int
+    method: Method
     chunk_bytes: int
     uploading: int = 0
     upload_slots: asyncio.Semaphore = field(init=False)
@@ -95,6 +99,7 @@ class _Attempt:
     upload: asyncio.Task[None] | None = None
     """Takes in the reply, or a call."""
     serving: Serving | None = None
+    codec: Codec | None = None
 
 
 class RemoteDevice:
@@ -110,6 +115,7 @@ class RemoteDevice:
         self.passed_over_by: str | None = None
         self.away_since = services.uplink.clock
         self.pace = DevicePace()
+        self._choice = CodecChoice()
         self._services = services
         self._endpoint = services.endpoint
         self._ended = ended
@@ -156,6 +162,11 @@ class RemoteDevice:
         return attempt.phase == "waiting to upload"
 
     @property
+    def being_checked(self) -> bool:
+        """Whether its reply has arrived whole."""
+        return self._attempt is not None and self._attempt.phase == "being checked"
+
+    @property
     def activity(self) -> str:
         if (attempt := self._attempt) is None:
             return "idle" if self.present else self.excuse or "absent"
@@ -180,7 +191,7 @@ class RemoteDevice:
                 attempt.restarts += 1
                 attempt.phase, attempt.phase_began = "task", now()
                 attempt.bytes_down = attempt.bytes_asked = attempt.bytes_returned = 0
-                attempt.serving = self._serving(attempt.job)
+                attempt.serving = self._serving(attempt.job, attempt.codec)
                 self._turn += 1
                 if attempt.restarts > _RESTARTS_IN_A_JOB:
                     self._end(Setback(self.name, "crash", "its agent keeps restarting"))
@@ -191,12 +202,21 @@ class RemoteDevice:
         self.status = status
 
     def assign(self, job: Job) -> None:
-        self._attempt = _Attempt(job, self._clock, self._clock, serving=self._serving(job))
+        serving = self._serving(job, self.codec)
+        self._attempt = _Attempt(job, self._clock, self._clock, serving=serving, codec=self.codec)
         self._turn += 1
 
-    def _serving(self, job: Job) -> Serving | None:
-        seed = derive_seed(self._services.seed, "serve", job.spec.client, job.spec.sequence)
-        return Serving(job.serve, seed) if job.serve else None
+    def _serving(self, job: Job, codec: Codec | None) -> Serving | None:
+        method = self._services.method
+        seed = derive_seed(method.seed, "serve", job.spec.client, job.spec.sequence)
+        packer = Packer(codec, method.compression) if codec else None
+        return Serving(job.serve, seed, packer) if job.serve else None
+
+    @property
+    def codec(self) -> Codec | None:
+        """For its next job."""
+        compress = self._services.method.compress
+        return self._choice.codec if compress in ("auto", "none") else compress
 
     def cancel(self) -> None:
         """End its job, and learn what can be learned from how far it got."""
@@ -236,10 +256,11 @@ class RemoteDevice:
             "previous": self._previous,
             "excused": self.status.unavailable,
         }
-        if self.job is None:
+        if self._attempt is None:
             self._endpoint.send(self._orders, Release(**heading))
             return
-        spec = self.job.spec
+        job, codec = self._attempt.job, self._attempt.codec
+        spec = job.spec
         task = Task(
             **heading,
             run=spec.run,
@@ -247,8 +268,8 @@ class RemoteDevice:
             kind=spec.kind,
             round=spec.round,
             client=spec.client,
-            seed=derive_seed(services.seed, spec.kind, spec.client, spec.sequence),
-            inputs=spec.inputs,
+            seed=derive_seed(services.method.seed, spec.kind, spec.client, spec.sequence),
+            inputs=spec.inputs if codec else spec.inputs | spec.exact,
             shard=spec.shard,
             channels=services.broadcast.channels_of(spec),
             chunk_bytes=services.chunk_bytes,
@@ -256,7 +277,11 @@ class RemoteDevice:
             tier=spec.tier,
             state=spec.state,
             keep=spec.keep,
-            calls=self.job.serve is not None,
+            calls=job.serve is not None,
+            budget=job.budget(self.name) if job.budget else None,
+            deltas=spec.deltas if codec else [],
+            compress=codec if spec.kind == "train" else None,
+            feedback=spec.feedback,
         )
         self._endpoint.send(self._orders, task)
 
@@ -323,6 +348,7 @@ class RemoteDevice:
             if call.blob.size > CALL_BYTES:
                 raise Rejected(f"its call has {call.blob.size:,} bytes; lower --batch-size")
             request = await self._fetch(attempt, call.blob, None)
+            self.pace.uploaded(request.size, now() - attempt.phase_began)
             attempt.phase, arrived = "being served", now()
             serving.latest = await self._services.executor.run(serving.answer, request)
         except (Rejected, WrongHash) as problem:
@@ -389,10 +415,18 @@ class RemoteDevice:
             attempt.upload = None
             self._reject(str(problem) or "it does not match its hash")
             return
+        if services.method.compress == "auto":
+            self._choose_codec(reply, job)
         for note in reply.notes:
             log.warning("%s: %s.", self.name, note)
         attempt.upload = None
         self._end(result)
+
+    def _choose_codec(self, reply: Reply, job: Job) -> None:
+        before = self.codec
+        self._choice.learn(reply, job.bytes_up, self.pace.pace(job.spec.tier))
+        if self.codec != before:
+            log.info("%s now uses --compress %s.", self.name, self.codec or "none")
 
     async def _fetch(self, attempt: _Attempt, ref: BlobRef, path: Path | None) -> Blob:
         services = self._services
@@ -408,10 +442,14 @@ class RemoteDevice:
         return blob
 
     def _accept(self, job: Job, reply: Reply, blob: Blob, serving: Serving | None) -> Answer:
-        spool, epochs = self._services.spool, check_reply(blob, job.spec.layout)
+        spool = self._services.spool
+        if reply.packed:
+            blob = unpacked(blob, job.spec, spool)
+        epochs = check_reply(blob, job.spec.layout)
         served = spool.put_served(job.spec, serving.result()) if serving else None
         counts = reply.samples, reply.steps, epochs, job.bytes_down, job.bytes_up
-        result = Answer(self.name, blob, *counts, reply.state, served)
+        amounts = reply.trained, reply.work, reply.cut_short
+        result = Answer(self.name, blob, *counts, reply.state, served, *amounts)
         spool.save_answer(job.spec, result)
         return result
 

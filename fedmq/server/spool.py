@@ -18,6 +18,7 @@ from pydantic import BaseModel, ValidationError
 
 from fedmq.blobs import Blob, digest_of
 from fedmq.files import sync, write_atomically
+from fedmq.learning.payloads import Payload, encode
 from fedmq.protocol.codec import Buffer
 from fedmq.protocol.limits import INLINE_BYTES
 from fedmq.protocol.messages import BlobRef, Digest
@@ -36,6 +37,9 @@ class _Receipt(BaseModel):
     bytes_up: int
     state: Digest | None = None
     served: tuple[Digest, int] | None = None
+    trained: int = 0
+    work: float = 1.0
+    cut_short: bool = False
 
 
 class Spool:
@@ -48,6 +52,9 @@ class Spool:
     def create(self) -> None:
         for folder in (self.lasting, self._offers, self._replies):
             folder.mkdir(parents=True, exist_ok=True)
+
+    def put_payload(self, payload: Payload, *, shared: bool) -> BlobRef:
+        return self.put_offer(encode(payload), shared=shared)
 
     def put_offer(self, pieces: Sequence[Buffer], *, shared: bool) -> BlobRef:
         return Blob.of(pieces, self._offers, spill_above=INLINE_BYTES).ref(shared=shared)
@@ -68,6 +75,17 @@ class Spool:
 
     def reply_path(self, job: JobSpec, digest: str) -> Path:
         return self._replies / f"{job.id}.{digest[:16]}"
+
+    def offer(self, digest: str) -> Blob:
+        return Blob(digest, (self._offers / digest).stat().st_size, self._offers / digest)
+
+    def is_whole(self, ref: BlobRef) -> bool:
+        return self.blob(ref).intact()
+
+    def put_reply(self, job: JobSpec, pieces: Sequence[Buffer]) -> Blob:
+        digest = digest_of(pieces)
+        write_atomically(path := self.reply_path(job, digest), pieces, durable=False)
+        return Blob(digest, sum(map(len, pieces)), path)
 
     def put_served(self, job: JobSpec, pieces: Sequence[Buffer]) -> Blob:
         path = self.reply_path(job, "served")
@@ -94,15 +112,15 @@ class Spool:
         intact = blob.intact() and (served is None or served.intact())
         return Answer(blob=blob, served=served, **fields) if intact else None
 
-    def secure(self, jobs: Iterable[JobSpec]) -> None:
-        """Make the offers of `jobs` survive a power cut, before a checkpoint names them."""
-        if digests := _offers_of(jobs):
+    def secure(self, refs: Iterable[BlobRef]) -> None:
+        """Make these offers survive a power cut, before a checkpoint names them."""
+        if digests := _offers_of(refs):
             for path in [*(self._offers / digest for digest in digests), self._offers]:
                 sync(path)
 
-    def keep_only(self, jobs: Sequence[JobSpec]) -> None:
+    def keep_only(self, jobs: Sequence[JobSpec], refs: Iterable[BlobRef]) -> None:
         for folder, kept in (
-            (self._offers, _offers_of(jobs)),
+            (self._offers, _offers_of(refs)),
             (self._replies, {job.id for job in jobs}),
         ):
             for path in folder.iterdir():
@@ -116,5 +134,5 @@ class Spool:
             shutil.rmtree(self._folder, ignore_errors=True)
 
 
-def _offers_of(jobs: Iterable[JobSpec]) -> set[str]:
-    return {ref.digest for job in jobs for ref in job.refs() if not (ref.lasting or ref.data)}
+def _offers_of(refs: Iterable[BlobRef]) -> set[str]:
+    return {ref.digest for ref in refs if not (ref.lasting or ref.data)}
