@@ -127,7 +127,7 @@ class Rehearsals:
             planned += whole.samples
         if not planned:
             return done
-        cut_short = samples < work.allowance.work * planned and watch.ran_out
+        cut_short = samples < min(1, work.allowance.work) * planned and watch.ran_out
         return replace(
             done, steps=steps, trained=samples, work=samples / planned, cut_short=cut_short
         )

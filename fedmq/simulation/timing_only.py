@@ -18,6 +18,7 @@ from fedmq.blobs import Blob, digest_of
 from fedmq.files import write_atomically
 from fedmq.learning.costs import Meter
 from fedmq.learning.hardware import Seeded
+from fedmq.learning.payloads import Payload
 from fedmq.protocol.codec import Buffer
 from fedmq.protocol.limits import INLINE_BYTES
 from fedmq.protocol.messages import BlobRef, Chunk, Reply, Want
@@ -62,6 +63,19 @@ class LightSpool(Spool):
     """Keeps no replies, since nothing is resumed."""
 
     _trained = 0
+    _latest: tuple[Payload, BlobRef] | None = None
+
+    def put_payload(self, payload: Payload, *, shared: bool) -> BlobRef:
+        """The very same tensors are the same offer, as when one model goes out job by job."""
+        if not shared:
+            return super().put_payload(payload, shared=False)
+        if self._latest:
+            before, ref = self._latest
+            same = before.keys() == payload.keys() and all(before[k] is payload[k] for k in before)
+            if same and (self._offers / ref.digest).exists():
+                return ref
+        self._latest = payload, super().put_payload(payload, shared=True)
+        return self._latest[1]
 
     def put_offer(self, pieces: Sequence[Buffer], *, shared: bool) -> BlobRef:
         """Renamed after any training: untrained models are equal, and devices would keep them."""
