@@ -201,6 +201,7 @@ class Agent:
     def _forget_run(self) -> None:
         self._drop_job()
         self._saved = None
+        self.resources.store.views.clear()
         self.resources.store.keep_only(())
         self.resources.no_copy.clear()
 
@@ -240,7 +241,7 @@ class Agent:
                 self._job = None
                 self._announce()
             else:
-                self.resources.store.keep_only(digests_of(task))
+                self.resources.store.keep_only({*digests_of(task), *self.resources.store.views})
                 self._running = self.endpoint.background.start(job.run())
         self._job_began.set()
 

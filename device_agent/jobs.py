@@ -8,8 +8,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from types import ModuleType
+from typing import NoReturn
 
-from torch import nn
+from torch import Tensor, nn
 
 from fedmq import user_code
 from fedmq.algorithms import Algorithm, Device
@@ -23,6 +24,7 @@ from fedmq.executors import Caller, Done, Work, WorkFailed
 from fedmq.learning import datasets, model_file, payloads
 from fedmq.learning.batches import Batches
 from fedmq.learning.capacity import time_tiers
+from fedmq.learning.compression import Packer, pack_seconds_per_mb, unpack
 from fedmq.learning.hardware import RandomState, choose_processor, free_memory, seed_everything
 from fedmq.learning.own_data import private_parts, private_source
 from fedmq.learning.partition import noisy_clients, random_labels
@@ -44,6 +46,8 @@ _STATE_FORMAT = 1
 async def perform(work: Work, processor: Processor, tick: Tick, call: Caller) -> Done:
     """Do `work`, or raise `WorkFailed` with what the server's owner needs to see."""
     try:
+        if work.kind == "patch":
+            return _patch(work)
         return await _Job(work, processor, tick, call).perform()
     except DataError as error:
         if str(error) != error.redacted:
@@ -55,15 +59,38 @@ async def perform(work: Work, processor: Processor, tick: Tick, call: Caller) ->
         raise WorkFailed("error", user_code.describe_error(error), traceback.format_exc()) from None
 
 
+def _patch(work: Work) -> Done:
+    """The base, with each delta applied in turn."""
+    began, deltas = now(), dict(work.inputs)
+    view = payloads.load(deltas.pop("base")) if "base" in deltas else None
+    for delta in deltas.values():
+        view = unpack(payloads.load(delta), view)
+    blob = Blob.of(payloads.encode(view or {}), work.output_dir)
+    return Done(blob, seconds={"decode": now() - began})
+
+
+def task_and_data(work: Work, processor: Processor) -> tuple[Task, Batches | None]:
+    """What `work` would train on."""
+    job = _Job(work, processor, _unused, _unused)
+    return job._task, job._data[0]
+
+
+async def _unused(_: object) -> NoReturn:
+    raise AssertionError
+
+
 class _Job:
     def __init__(self, work: Work, processor: Processor, tick: Tick, call: Caller) -> None:
         self._work = work
         self._caller = call
         self._tick = tick
         self._watch: Stopwatch | None = None
+        self._owed: dict[str, Tensor] = {}
+        """What compression has left out of the client's earlier replies."""
         self._seconds: dict[str, float] = {}
         self._recipe = Recipe.model_validate(self._input("recipe"))
         self._method = self._recipe.method
+        self._packer = Packer(work.compress, self._method.compression) if work.compress else None
         file = TaskFile(self._module(self._recipe.task_code))
         self._task = Task(self._recipe, choose_processor(processor), file)
 
@@ -108,7 +135,8 @@ class _Job:
         return self._answer({"held_out": len(held_out or ())}, len(data or ()))
 
     async def _measure(self) -> Done:
-        data, free = self._device().data, free_memory(self._task.processor)
+        data = self._device().data
+        free = self._work.free_memory or free_memory(self._task.processor)
         with self._phase("train"):
             speeds = await time_tiers(self._task, data, free, self._tick, now)
         return self._answer({"samples_per_second": speeds})
@@ -123,17 +151,33 @@ class _Job:
             name = type(self._algorithm).__name__
             raise FedmqError(f"{name}.train returns {type(result).__name__}, not a dict.")
         self._seconds["train"] -= self._seconds.get("call", 0)
-        state = None
-        if self._algorithm.keeps_state:
-            with self._phase("encode"):
-                state = self._store({"format": _STATE_FORMAT, "state": device.state})
+        del payload
+        with self._phase("encode"):
+            result, state = self._packed(result), self._state(device)
         done = self._answer(result, device.samples, device.steps, epochs=device.epochs)
+        if self._method.compress == "auto":
+            speeds = pack_seconds_per_mb(self._method.compression.deflate)
+            done = replace(done, pack_seconds_per_mb=speeds)
         # Time may run out at the very last step. A loop of the algorithm's own shows no `work`.
         finished = device.fitted and device.work >= min(1, self._work.allowance.work)
         cut_short = watch.ran_out and not finished
         return replace(
             done, state=state, trained=int(device.trained), work=device.work, cut_short=cut_short
         )
+
+    def _packed(self, result: Payload) -> Payload:
+        if self._packer is None:
+            self._owed = {}
+            return result
+        offered = {**self._input("shared"), **self._input("personal")}  # As before training.
+        return self._packer.pack(result, offered, self._owed if self._work.feedback else None)
+
+    def _state(self, device: Device) -> Blob | None:
+        if not (self._algorithm.keeps_state or self._owed or "state" in self._work.inputs):
+            return None
+        state = device.state if self._algorithm.keeps_state else {}
+        owed = {"owed": self._owed} if self._owed else {}
+        return self._store({"format": _STATE_FORMAT, "state": state, **owed})
 
     async def _evaluate(self) -> Done:
         """On the validation part if there is one, and then on the test part as well."""
@@ -207,6 +251,7 @@ class _Job:
             saved = self._input("state")
         if saved.get("format", _STATE_FORMAT) != _STATE_FORMAT:
             raise FedmqError("The client's state was saved by a newer fedmq than this agent's.")
+        self._owed = saved.get("owed", {})
         extras = Extras(
             task.tiers[work.tier] if work.tier else FULL,
             saved.get("state", {}),
@@ -220,10 +265,10 @@ class _Job:
     async def _call(self, request: Payload) -> Payload:
         with self._phase("call"):
             random_state = RandomState()  # Other jobs run meanwhile.
-            answer = await self._caller(Blob.of(payloads.encode(request)))
+            packed = self._packer.pack(request) if self._packer else request
+            answer = await self._caller(Blob.of(payloads.encode(packed)))
             random_state.restore()
-            payload: Payload = payloads.load(answer)
-        return payload
+            return unpack(payloads.load(answer))
 
     def _payload(self) -> Payload:
         with self._phase("decode"):

@@ -7,6 +7,7 @@ clients/           the clients' private states; see `client_states`
 """
 
 import os
+from collections import deque
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
@@ -21,6 +22,8 @@ from fedmq.protocol.messages import BlobRef, Reply
 
 CACHE_BYTES = 2 * 1024**3
 _DEAR_SECONDS = 30
+# One for each tier that the device's clients may be in.
+_VIEWS = 3
 
 
 class _SavedAnswer(BaseModel):
@@ -39,6 +42,8 @@ class Store:
         self._shared_cache = shared_cache
         self._held: dict[str, Blob] = {}
         self._verified: set[str] = set()
+        self.views: deque[str] = deque(maxlen=_VIEWS)
+        """The compressed models that a later delta may start from."""
         for made in (self.jobs, self._cache):
             made.mkdir(parents=True, exist_ok=True)
 
@@ -57,6 +62,14 @@ class Store:
         if (path := self.path_for(ref)) and path.exists():
             return Blob(ref.digest, ref.size, path), ref.digest in self._verified
         return None
+
+    def held(self, digest: str | None) -> Blob | None:
+        blob = self._held.get(digest or "")
+        return blob if blob and (isinstance(blob.source, bytes) or blob.source.exists()) else None
+
+    def keep_view(self, digest: str, outdated: Collection[str | None]) -> None:
+        others = [view for view in self.views if view != digest and view not in outdated]
+        self.views = deque([*others, digest], maxlen=_VIEWS)
 
     def hold(self, blob: Blob) -> None:
         """Keep a blob whose hash is right."""

@@ -123,6 +123,12 @@ class PartitionSettings(Section):
     public_samples: Whole | None = Field(default=None, ge=1)
 
 
+class CompressionSettings(Section):
+    keep: Number = Field(default=0.1, gt=0, le=1)
+    deflate: bool = True
+    feedback: bool = True
+
+
 class EvaluationSettings(Section):
     every: Whole = Field(default=1, ge=1)
     patience: Whole | None = Field(default=None, ge=1)
@@ -178,6 +184,8 @@ class Method(Section):
     noisy_clients: Whole = Field(default=0, ge=0)
     seed: Whole = Field(default=0, ge=0, lt=2**63)
     training: TrainingSettings = TrainingSettings()
+    compress: Literal["none", "fp16", "int8", "topk", "auto"] = "none"
+    compression: CompressionSettings = CompressionSettings()
     tiers: TierSettings = TierSettings()
     partition: PartitionSettings = PartitionSettings()
     data: DataSettings = DataSettings()

@@ -158,6 +158,8 @@ class Algorithm(BaseModel, ABC):
     """Whether clients train models of unequal widths."""
     needs_width: ClassVar[bool] = False
     """Whether it makes no sense with a model that has one width only."""
+    moving_slices: ClassVar[bool] = False
+    """Whether a place in an offer holds other weights from job to job, so no error carries over."""
     public_on: ClassVar[Literal["server", "devices"] | None] = None
     """Who needs the public set. The server always has it if the devices do."""
     public_samples: ClassVar[int] = 1000

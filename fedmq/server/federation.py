@@ -21,6 +21,7 @@ from fedmq.server.evaluation import Evaluator, TestSet
 from fedmq.server.fleet import ServerFleet
 from fedmq.server.hub import Hub
 from fedmq.server.observer import Comparison, Observer, Round
+from fedmq.server.offer_desk import OfferDesk
 from fedmq.server.on_devices import OnDevices
 from fedmq.server.plan import Plan
 from fedmq.server.rounds import Rounds
@@ -67,7 +68,10 @@ class Federation:
         self._evaluator: Evaluator | None = None
         self._run = hub.endpoint.status.run
         self._clients = Clients(settings, corpus, folder.spool)
-        shared = (self._run, self._clients, hub.dispatcher, folder.spool, executor)
+        self._desk = OfferDesk(
+            settings, plan.algorithm, self._clients, hub.dispatcher, folder.spool
+        )
+        shared = (self._run, self._clients, hub.dispatcher, folder.spool, executor, self._desk)
         self._public = corpus.public
         self._fleet = ServerFleet(settings, self.task, *shared, observer)
         errands = Errands(*shared, settings.fleet.max_samples)
@@ -212,7 +216,8 @@ class Federation:
         await rounds.evaluate_last()
         if self._plan.delivers and (number := rounds.progress.round):
             await self._hand_over(number)
-            await self._compute(self._folder.spool.keep_only, rounds.progress.fleet.submitted)
+            kept = rounds.progress.fleet
+            await self._compute(self._folder.spool.keep_only, kept.submitted, kept.refs())
 
     async def _hand_over(self, number: int) -> None:
         checkpoints = self._folder.checkpoints

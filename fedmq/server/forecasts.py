@@ -37,19 +37,19 @@ class Forecasts:
 
     def reply_bytes(self, device: str, spec: JobSpec) -> int:
         latest = self._dispatcher.device(device).pace.reply_bytes.get(spec.tier)
-        return latest or _size(spec, "shared") + _size(spec, "personal")
+        return latest or spec.wire_bytes("shared") + spec.wire_bytes("personal")
 
     def job_seconds(self, device: str, spec: JobSpec) -> float:
         """Without the shared download, which a device makes once for all its jobs."""
         pace, sizes = (
             self.pace(device, spec),
-            (_size(spec, "personal"), self.reply_bytes(device, spec)),
+            (spec.wire_bytes("personal"), self.reply_bytes(device, spec)),
         )
         return pace.seconds(0, *sizes) + (self.training_seconds(device, spec) or 0)
 
     def shared_seconds(self, device: str, spec: JobSpec) -> float:
         rate = self.pace(device, spec).down_bytes_per_second
-        return _size(spec, "shared") / rate if rate else 0.0
+        return spec.wire_bytes("shared") / rate if rate else 0.0
 
     def median_seconds(self, jobs: Sequence[Job]) -> float | None:
         """What the median device needs for the set epochs of its part of `jobs`."""
@@ -95,7 +95,3 @@ class Forecasts:
                 times.append(max(0, seconds + spared[outcome.device]))
             elif outcome.cause == "late":
                 times.append(_CANCELLED_FACTOR * seconds)
-
-
-def _size(spec: JobSpec, name: str) -> int:
-    return spec.inputs[name].size if name in spec.inputs else 0

@@ -73,6 +73,11 @@ class Plan:
         """Whether the final model is of use on the devices, as a benchmark's is not."""
         return self.algorithm.needs_data and self.settings.dataset not in BENCHMARKS
 
+    @property
+    def leaves_state(self) -> bool:
+        """Whether devices may hold something of a client's that a resume needs."""
+        return self.algorithm.keeps_state or self.settings.compress != "none"
+
     def task(self, preprocessing: Schema | None = None) -> Task:
         recipe = self.recipe.model_copy(update={"preprocessing": preprocessing})
         return Task(recipe, choose_processor(self.settings.machine.processor), self.file)

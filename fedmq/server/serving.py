@@ -7,40 +7,44 @@ from fedmq.algorithms import Service
 from fedmq.blobs import Blob
 from fedmq.errors import FedmqError
 from fedmq.learning import payloads
+from fedmq.learning.compression import Packer
 from fedmq.learning.hardware import RandomState, seeded
 from fedmq.protocol.codec import Buffer
-from fedmq.server.checks import Rejected, check_request
+from fedmq.protocol.limits import CALL_BYTES
+from fedmq.server.checks import Rejected, check_finite, read_mapping, unpack_or_reject
 from fedmq.user_code import describe_error
 
 
 class Serving:
     """Its service is made at the first call, so that a job in a queue takes no memory."""
 
-    def __init__(self, make: Callable[[], Service], seed: int) -> None:
+    def __init__(self, make: Callable[[], Service], seed: int, packer: Packer | None) -> None:
         self.calls = 0
         """Those answered. Only the latest answer is kept."""
         self.latest: Blob | None = None
         self.seconds = 0.0
         self._make = make
         self._seed = seed
+        self._packer = packer
         self._service: Service | None = None
         self._random: RandomState | None = None
 
     def answer(self, request: Blob) -> Blob:
         """Blocks."""
-        payload = check_request(request)
+        payload = check_finite(unpack_or_reject(read_mapping(request), None, CALL_BYTES))
         with self._turn() as service:
             try:
-                return Blob.of(payloads.encode(service.answer(payload)))
+                answer = service.answer(payload)
             except (OSError, FedmqError):
                 raise
             except Exception as error:  # What a device sends must not end the run.
                 raise Rejected(f"its call failed with {describe_error(error)}") from None
+        return Blob.of(payloads.encode(self._packer.pack(answer) if self._packer else answer))
 
     def result(self) -> list[Buffer]:
         """Blocks."""
         with self._turn() as service:
-            return payloads.encode({"payload": check_request(service.result())})
+            return payloads.encode({"payload": check_finite(service.result())})
 
     @contextmanager
     def _turn(self) -> Iterator[Service]:

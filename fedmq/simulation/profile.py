@@ -13,6 +13,7 @@ from pydantic import Field, ValidationError, field_validator, model_validator
 
 from fedmq import config
 from fedmq.errors import InputError, unknown_name
+from fedmq.protocol.messages import Codec, TierName
 from fedmq.protocol.topics import check_device_name
 from fedmq.settings import Number, Section, Whole
 
@@ -63,6 +64,13 @@ class ServerProfile(Section):
     aggregate_seconds_per_mb: Amount = 0
     chore_seconds: Amount = 0
     evaluation_seconds: Amount = 0
+    gflops: Rate | None = None
+    """For the models that it runs itself: split learning's segments, and distillation."""
+
+
+# Measured on x86-64: the time to pack and to unpack, as shares of packing to int8.
+_PACKING_SHARES = {"fp16": (0.36, 0.19), "int8": (1, 0.3), "topk": (0.8, 0.22)}
+_PACKING_IN_ENCODINGS = 6
 
 
 class DeviceProfile(Section):
@@ -75,10 +83,14 @@ class DeviceProfile(Section):
     """Samples a second, by a model's name or by its number of parameters."""
     seconds_per_job: Amount = 0
     seconds_per_mb: Amount = 0
+    pack_seconds_per_mb: Amount | None = None
+    """For compressing to int8."""
     first_job_seconds: Amount = 0
     first_job_factor: Number = Field(default=1, ge=1)
     variation: Number = Field(default=0, ge=0, le=2)
     has_data: bool = True
+    tier: TierName | None = None
+    free_memory_mb: Rate | None = None
     slowdowns: list[Slowdown] = Field(default_factory=list)
     dropouts: list[Spell] = Field(default_factory=list)
 
@@ -87,12 +99,23 @@ class DeviceProfile(Section):
     def _usable_name(cls, name: str) -> str:
         return check_device_name(name)
 
-    def seconds_per_sample(self, model: str | None, parameters: float) -> float | None:
+    def packing_seconds(self, codec: Codec | None, packed: float, unpacked: float = 0) -> float:
+        """For so many bytes, counted as they are without compression."""
+        each = self.pack_seconds_per_mb
+        each = _PACKING_IN_ENCODINGS * self.seconds_per_mb if each is None else each
+        packing, unpacking = _PACKING_SHARES[codec] if codec else (0, 0)
+        return each * (packing * packed + unpacking * unpacked) / 1e6
+
+    def seconds_per_sample(
+        self, model: str | None, parameters: float, share: float = 1
+    ) -> float | None:
+        """For training that computes `share` of what the model with so many `parameters` does."""
         if model in self.models:
-            return 1 / self.models[model]
+            return share / self.models[model]
         sized = sorted((int(key), 1 / rate) for key, rate in self.models.items() if key.isdecimal())
         if not sized:
-            return self.samples_per_second and 1 / self.samples_per_second
+            return self.samples_per_second and share / self.samples_per_second
+        parameters *= share
         sizes, seconds = zip(*sized, strict=True)
         return float(np.interp(parameters, sizes, seconds)) * max(1, parameters / max(1, *sizes))
 

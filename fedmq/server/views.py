@@ -1,0 +1,109 @@
+"""Compression on the way down.
+
+Devices train on a *view* of what is offered: the view before, plus a packed difference from it.
+Each difference is taken from the view and not from the exact model before, so what one leaves out
+is in the next. All devices have the same view, whichever deltas they needed to reach it.
+"""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pydantic import BaseModel
+
+from fedmq.blobs import digest_of
+from fedmq.learning import payloads
+from fedmq.learning.compression import Packer, unpack
+from fedmq.learning.payloads import Payload
+from fedmq.protocol.limits import DELTAS_IN_A_CHAIN, INLINE_BYTES
+from fedmq.protocol.messages import BlobRef, Codec, Delta
+from fedmq.server.checks import layout_of
+from fedmq.server.spool import Spool
+from fedmq.settings import CompressionSettings
+
+
+class Stream(BaseModel):
+    """The latest view of one model."""
+
+    exact: str
+    view: BlobRef
+    deltas: list[Delta]
+    """Those that lead to it, the oldest first, as far back as they are smaller than the whole."""
+
+    def refs(self) -> Iterator[BlobRef]:
+        yield self.view
+        yield from (delta.blob for delta in self.deltas)
+
+
+class Views:
+    def __init__(self, settings: CompressionSettings, spool: Spool) -> None:
+        self.streams: dict[str, Stream] = {}
+        self._settings = settings
+        self._spool = spool
+
+    def restore(self, streams: Mapping[str, Stream]) -> None:
+        """Blocks. A stream that has lost a file starts anew."""
+        self.streams = {
+            key: stream
+            for key, stream in streams.items()
+            if all(self._spool.is_whole(ref) for ref in stream.refs())
+        }
+
+    def compress(
+        self, terms: Mapping[int, dict[str, Any]], codec: Codec, lines: Mapping[int, str | None]
+    ) -> None:
+        """Blocks. Puts views in place of the inputs in each client's `terms`.
+
+        A client's line tells models of one shape apart. None means that its offer does not follow
+        on from the last one.
+        """
+        made: dict[str, Stream | None] = {}
+        advanced: set[str] = set()
+        for client, term in terms.items():
+            exact, deltas = {}, []
+            for name, ref in term["inputs"].items():
+                if ref.digest not in made:
+                    line = lines[client] if name == "shared" else None
+                    made[ref.digest] = self._view(
+                        ref, Packer(codec, self._settings), line, advanced
+                    )
+                if stream := made[ref.digest]:
+                    exact[name], term["inputs"][name] = ref, stream.view
+                    deltas += stream.deltas
+            term.update(exact=exact, deltas=deltas)
+
+    def _view(
+        self, exact: BlobRef, packer: Packer, line: str | None, advanced: set[str]
+    ) -> Stream | None:
+        if exact.size <= INLINE_BYTES:
+            return None
+        payload = self._load(exact)
+        key = digest_of([json.dumps([line, layout_of(payload)]).encode()])[:16]
+        if line is None or key in advanced:
+            return self._next(None, exact, payload, packer)
+        advanced.add(key)
+        before = self.streams.get(key)
+        if before and before.exact == exact.digest:
+            return before
+        if stream := self._next(before, exact, payload, packer):
+            self.streams[key] = stream
+        return stream
+
+    def _next(
+        self, before: Stream | None, exact: BlobRef, payload: Payload, packer: Packer
+    ) -> Stream | None:
+        base = self._load(before.view) if before else None
+        packed = packer.pack(payload, base)
+        if sum(map(len, pieces := payloads.encode(packed))) >= exact.size:
+            return None
+        view = self._spool.put_offer(payloads.encode(unpack(packed, base)), shared=exact.shared)
+        blob = self._spool.put_offer(pieces, shared=exact.shared)
+        delta = Delta(base=before and before.view.digest, result=view.digest, blob=blob)
+        chain = [*(before.deltas if before else ()), delta][-DELTAS_IN_A_CHAIN:]
+        while sum(link.blob.size for link in chain) >= view.size:
+            del chain[0]
+        return Stream(exact=exact.digest, view=view, deltas=chain)
+
+    def _load(self, ref: BlobRef) -> Payload:
+        payload: Payload = payloads.load(self._spool.blob(ref))
+        return payload
