@@ -7,8 +7,10 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Any, NoReturn
 
-from device_agent.assignment import Assignment, Resources, digests_of
+from device_agent.assignment import Assignment
 from device_agent.host import Host
+from device_agent.inputs import digests_of
+from device_agent.resources import Resources
 from fedmq.concurrency import now, race, wait_for
 from fedmq.protocol.messages import (
     Chunk,

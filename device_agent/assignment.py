@@ -2,48 +2,30 @@
 
 import asyncio
 import logging
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Callable
 
 from device_agent.allowances import allowance_of
-from device_agent.store import Store, worth_saving
+from device_agent.inputs import Inputs, sendable
+from device_agent.phases import Phases
+from device_agent.resources import Resources
+from device_agent.store import worth_saving
 from fedmq.blobs import Blob
 from fedmq.budgets import Allowance
 from fedmq.concurrency import now
-from fedmq.executors import Done, Executor, Work, Workers, WorkFailed
+from fedmq.executors import Done, Work, WorkFailed
 from fedmq.protocol.messages import (
     DETAIL_CHARACTERS,
-    BlobRef,
     Call,
-    Delta,
     Failure,
     JobReport,
-    Phase,
     Progress,
     Reply,
     Return,
-    Shard,
     Task,
 )
 from fedmq.transport.transfer import Receiver, WrongHash
 
 log = logging.getLogger(__name__)
-
-
-@dataclass
-class Resources:
-    """What a device's jobs have in common."""
-
-    store: Store
-    workers: Workers
-    disk: Executor
-    data_dir: Path | None = None
-    allowed: list[str] = field(default_factory=list)
-    """Task and algorithm files or modules. Of two with one name, the first counts."""
-    no_copy: set[str] = field(default_factory=set)
-    """Data sets of which, in this run, the device's own copy is absent or differs."""
 
 
 class Assignment:
@@ -58,12 +40,10 @@ class Assignment:
         self._store = resources.store
         self._receiver = receiver
         self._changed = changed
-        self._phase: Phase = "download"
-        self._phase_began = self._ordered = self._stepped = now()
+        self._phases = Phases()
+        self._ordered = self._stepped = now()
         self._budget = task.budget
-        self._seconds: dict[str, float] = defaultdict(float)
         self._samples = 0
-        self._notes: list[str] = []
         self._bytes_before = receiver.bytes_received
         self._calls = 0
         self._request: Blob | None = None
@@ -82,7 +62,7 @@ class Assignment:
     @property
     def worth_keeping(self) -> bool:
         """Whether training has begun, which a server that comes back would not want undone."""
-        return self._phase == "train" and self.failure is None
+        return self._phases.current == "train" and self.failure is None
 
     def report(self) -> JobReport:
         if self.answer:
@@ -93,14 +73,14 @@ class Assignment:
                 {
                     **self._heading(),
                     "cause": self.failure.cause,
-                    "summary": _sendable(self.failure.summary)[:500],
-                    "detail": _sendable(self.failure.detail)[-DETAIL_CHARACTERS:],
+                    "summary": sendable(self.failure.summary)[:500],
+                    "detail": sendable(self.failure.detail)[-DETAIL_CHARACTERS:],
                 }
             )
         if self._request:
             call = {"number": self._calls, "blob": self._request.ref(), "samples": self._samples}
             return Call.model_validate({**self._heading(), **call})
-        fields = {**self._heading(), "phase": self._phase, "samples": self._samples}
+        fields = {**self._heading(), "phase": self._phases.current, "samples": self._samples}
         return Progress.model_validate(fields)
 
     def _heading(self) -> dict[str, object]:
@@ -112,7 +92,7 @@ class Assignment:
 
     def adopt(self, reply: Reply, blob: Blob) -> None:
         """Take the answer that an earlier boot made."""
-        self._phase = "train"
+        self._phases.current = "train"
         self.answer = reply.model_copy(update={"blob": blob.ref()}), blob
 
     async def run(self) -> None:
@@ -132,26 +112,24 @@ class Assignment:
         task = self.task
         if task.kind in ("cut", "patch"):  # Their answers are for this device alone.
             raise WorkFailed("error", f"a server cannot ask for a job of kind {task.kind!r}")
-        inputs = {name: await self._input(ref) for name, ref in task.inputs.items()}
-        if task.shard:
-            inputs["shard"] = await self._shard(task.shard, inputs)
-        if task.state and (state := await self._state(task.state)):
-            inputs["state"] = state
-        self._enter("queue")
-        done = await self._work(task.kind, inputs, self._training)
-        self._enter("train")
+        sources = Inputs(task, self._resources, self._receiver, self._phases, self._work)
+        inputs = await sources.gather()
+        self._phases.enter("queue")
+        done = await self._work(task.kind, inputs, None, self._training)
+        self._phases.enter("train")
         # What the worker did not account for was its own start and the hand-over.
-        self._seconds["start"] = max(
-            0.0, self._seconds.pop("train", 0) - sum(done.seconds.values())
+        self._phases.seconds["start"] = max(
+            0.0, self._phases.seconds.pop("train", 0) - sum(done.seconds.values())
         )
         for phase, seconds in done.seconds.items():
-            self._seconds[phase] += seconds
+            self._phases.seconds[phase] += seconds
         if self._calls:
-            self._seconds["call"] = max(0.0, self._seconds["call"] - self._seconds["serve"])
+            self._phases.seconds["call"] = max(
+                0.0, self._phases.seconds["call"] - self._phases.seconds["serve"]
+            )
         if done.state:
             await self._resources.disk.run(self._save_state, done.state)
-            self._seconds["save"] = now() - self._phase_began
-            self._phase_began = now()
+            self._phases.book("save")
         reply = Reply.model_validate(
             {
                 **self._heading(),
@@ -166,24 +144,16 @@ class Assignment:
                 "pack_seconds_per_mb": dict(done.pack_seconds_per_mb),
                 "calls": self._calls,
                 "state": done.state and done.state.digest,
-                "seconds": {phase: round(seconds, 6) for phase, seconds in self._seconds.items()},
-                "notes": self._notes,
+                "seconds": self._phases.rounded(),
+                "notes": sources.notes,
             }
         )
         if worth_saving(reply):
             await self._resources.disk.run(self._store.save_answer, task.run, reply, done.blob)
-            saving = {"save": round(self._seconds["save"] + now() - self._phase_began, 6)}
-            reply = reply.model_copy(update={"seconds": {**reply.seconds, **saving}})
+            self._phases.book("save")
+            reply = reply.model_copy(update={"seconds": self._phases.rounded()})
         self.answer = reply, done.blob
         log.debug("Finished job %s.", task.job)
-
-    async def _state(self, digest: str) -> Blob | None:
-        task, find = self.task, self._store.states.find
-        if (state := await self._resources.disk.run(find, task.run, task.client, digest)) is None:
-            note = f"the private state of client {task.client} is lost, so it starts afresh"
-            log.warning("This device reports that %s.", note)
-            self._notes.append(note)
-        return state
 
     def _save_state(self, state: Blob) -> None:
         task, states = self.task, self._store.states
@@ -195,7 +165,7 @@ class Assignment:
         self._request, self._returned = request, asyncio.Future()
         self._changed()
         returned = await self._returned
-        self._seconds["serve"] += returned.seconds
+        self._phases.seconds["serve"] += returned.seconds
         answer = await self._receiver.fetch(returned.blob, self.task.chunk_bytes, None)
         self._request = None
         return answer
@@ -211,20 +181,16 @@ class Assignment:
         if samples > self._samples:
             self._stepped = now()
         self._samples = samples
-        if self._phase != "train":
-            self._enter("train")
+        if self._phases.current != "train":
+            self._phases.enter("train")
             self._changed()
-
-    def _enter(self, phase: Phase) -> None:
-        self._seconds[self._phase] += now() - self._phase_began
-        self._phase, self._phase_began = phase, now()
 
     async def _work(
         self,
         kind: str,
         inputs: dict[str, Blob],
-        progress: Callable[[int], None],
-        result: str | None = None,
+        result: str | None,
+        progress: Callable[[int], None] = lambda _: None,
     ) -> Done:
         task, resources = self.task, self._resources
         folders = resources.data_dir, self._store.jobs
@@ -247,107 +213,5 @@ class Assignment:
     def _allowance(self) -> Allowance:
         received = self._receiver.bytes_received - self._bytes_before
         # Less than a chunk shows the link's latency, not its rate.
-        rate = self._seconds["download"] / max(received, self.task.chunk_bytes)
+        rate = self._phases.seconds["download"] / max(received, self.task.chunk_bytes)
         return allowance_of(self._budget, self._ordered, rate)
-
-    async def _find(self, ref: BlobRef) -> Blob | None:
-        if (found := self._store.find(ref)) is None:
-            return None
-        blob, verified = found
-        if not (verified or await self._resources.disk.run(blob.intact)):
-            return None
-        self._store.hold(blob)
-        return blob
-
-    async def _fetch(self, ref: BlobRef) -> Blob:
-        if blob := await self._find(ref):
-            return blob
-        if ref.lasting:
-            self._store.make_room(ref.size, digests_of(self.task))
-        path, channel = self._store.path_for(ref), self.task.channels.get(ref.digest)
-        blob = await self._receiver.fetch(ref, self.task.chunk_bytes, path, channel)
-        self._store.hold(blob)
-        return blob
-
-    async def _input(self, ref: BlobRef) -> Blob:
-        """By way of deltas if they start from something that is here, or else whole."""
-        chain = _chain_to(ref.digest, self.task.deltas)
-        if chain and not await self._find(ref):
-            starts = [at for at, d in enumerate(chain) if not d.base or self._store.held(d.base)]
-            if starts:
-                await self._patch(ref, chain[starts[-1] :])
-        blob = await self._fetch(ref)
-        if chain:  # Views that are too old for this chain are of no use to the next either.
-            self._store.keep_view(ref.digest, [delta.base for delta in chain])
-        return blob
-
-    async def _patch(self, ref: BlobRef, chain: Sequence[Delta]) -> None:
-        inputs = {str(number): await self._fetch(d.blob) for number, d in enumerate(chain)}
-        if base := self._store.held(chain[0].base):
-            inputs["base"] = base
-        self._enter("data")
-        before = self._seconds["data"]
-        done = await self._work("patch", inputs, lambda _: None, ref.digest)
-        self._enter("download")
-        waited, self._seconds["data"] = self._seconds["data"] - before, before
-        self._seconds["decode"] += (patching := min(waited, sum(done.seconds.values())))
-        self._seconds["queue"] += waited - patching
-        if done.blob.digest == ref.digest:
-            self._store.hold(done.blob)
-        else:
-            log.warning("A delta did not lead to the server's model, so all of it is fetched.")
-
-    async def _shard(self, shard: Shard, inputs: dict[str, Blob]) -> Blob:
-        """From the cache, else from this device's copy of the set, else from the server."""
-        if blob := await self._find(shard.samples):
-            return blob
-        if shard.dataset not in self._resources.no_copy:
-            rows = await self._fetch(shard.rows)
-            self._enter("data")
-            blob = await self._cut(shard, {**inputs, "rows": rows})
-            self._enter("download")
-            if blob:
-                return blob
-            self._resources.no_copy.add(shard.dataset)
-        return await self._fetch(shard.samples)
-
-    async def _cut(self, shard: Shard, inputs: dict[str, Blob]) -> Blob | None:
-        try:
-            done = await self._work("cut", inputs, lambda _: None)
-        except WorkFailed as failure:
-            if failure.cause != "error":
-                raise
-            problem = f"cannot be used ({_sendable(failure.summary)[:500]})"
-        else:
-            if done.blob.digest == shard.samples.digest:
-                self._store.make_room(done.blob.size, digests_of(self.task))
-                blob = await self._resources.disk.run(self._store.cache, done.blob)
-                self._store.hold(blob)
-                return blob
-            if not done.samples:
-                return None
-            problem = "differs from the server's"
-        note = f"its copy of {shard.dataset} {problem}, so it takes its shards from the server"
-        log.warning("This device reports that %s.", note)
-        self._notes.append(note)
-        return None
-
-
-def digests_of(task: Task) -> set[str]:
-    shard = (task.shard.rows, task.shard.samples) if task.shard else ()
-    deltas = (delta.blob for delta in task.deltas)
-    return {ref.digest for ref in (*task.inputs.values(), *shard, *deltas)}
-
-
-def _chain_to(digest: str | None, deltas: Sequence[Delta]) -> list[Delta]:
-    chain: list[Delta] = []
-    for delta in reversed(deltas):
-        if delta.result == digest:
-            chain.insert(0, delta)
-            digest = delta.base
-    return chain
-
-
-def _sendable(text: str) -> str:
-    """File names that are not UTF-8 reach Python as surrogates, which cannot be encoded."""
-    return text.encode(errors="backslashreplace").decode()

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from device_agent import maintenance
 from device_agent.agent import Agent
-from device_agent.assignment import Resources
 from device_agent.host import Host, describe
 from device_agent.limits import Limits, limit_cores, lower_priority
 from device_agent.links import parse_overrides
 from device_agent.notify import notifying
 from device_agent.pool import WorkerPool
+from device_agent.resources import Resources
 from device_agent.steering import LinkSteering
 from device_agent.store import Store
 from device_agent.telemetry import Sensors

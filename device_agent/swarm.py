@@ -6,8 +6,8 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from device_agent.agent import Agent
-from device_agent.assignment import Resources
 from device_agent.pool import WorkerPool
+from device_agent.resources import Resources
 from device_agent.store import Store
 from device_agent.telemetry import Sensors
 from fedmq.executors import ThreadExecutor

@@ -29,7 +29,7 @@ _TURNS_A_ROUND = 2
 
 def simulate(folder: Path, devices: int, parameters: int) -> None:
     from device_agent.agent import Agent
-    from device_agent.assignment import Resources
+    from device_agent.resources import Resources
     from device_agent.store import Store
     from fedmq import config
     from fedmq.concurrency import now, race

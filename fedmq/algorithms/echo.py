@@ -19,7 +19,9 @@ class Echo(FedAvg):
     sends: ClassVar[str] = "its input, changed by a constant"
     needs_data: ClassVar[bool] = False
 
-    parameters: int = Field(default=406_922, ge=1, le=1_000_000_000)
+    parameters: int = Field(
+        default=406_922, ge=1, le=1_000_000_000, description="The size of its model."
+    )
 
     def init(self, task: Task) -> Payload:
         return {"weights": {"values": torch.zeros(self.parameters)}}

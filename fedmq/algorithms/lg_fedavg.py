@@ -25,7 +25,10 @@ class LGFedAvg(Layerwise):
     uses_tiers: ClassVar[bool] = True
 
     head_width: Number | None = Field(
-        default=None, gt=0, le=1, description="By default that of the narrowest tier with a share."
+        default=None,
+        gt=0,
+        le=1,
+        description="By default 1; on allconv, as in the survey, the narrowest tier's.",
     )
 
     def divide(self, model: nn.Module) -> tuple[Segment, Segment]:
@@ -35,7 +38,8 @@ class LGFedAvg(Layerwise):
     def build(self, task: Task, tier: Tier) -> nn.Module:
         tiers = task.method.tiers
         dealt = (width for width, share in zip(tiers.widths, tiers.shares, strict=True) if share)
-        head_width = self.head_width or min(dealt)
+        # Where the head is one small layer, narrowing it saves little and starves every tier.
+        head_width = self.head_width or (min(dealt) if task.method.model == "allconv" else 1)
         return task.model(
             width=tier.width, head_width=None if head_width == tier.width else head_width
         )

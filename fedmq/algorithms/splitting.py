@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from pydantic import Field
@@ -23,6 +23,7 @@ from fedmq.learning.segments import Segment, default_cut, split, weighted_stages
 from fedmq.learning.task import Task
 from fedmq.learning.training import clip_gradients
 from fedmq.protocol.codec import map_leaves
+from fedmq.settings import Method
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,14 @@ class Split(Algorithm):
     cut: str | None = Field(
         default=None, coerce_numbers_to_str=True, description="The last stage on the device."
     )
-    u_shaped: bool = Field(default=False, description="Keep the last stage and the labels there.")
+    u_shaped: bool | None = Field(
+        default=None,
+        description="Keep the last stage and the labels there too; by default, for private data.",
+    )
+
+    def settled(self, given: Method) -> Self:
+        chosen = given.data.private if self.u_shaped is None else self.u_shaped
+        return self.model_copy(update={"u_shaped": chosen})
 
     def init(self, task: Task) -> Payload:
         model = task.model()

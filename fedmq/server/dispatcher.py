@@ -18,7 +18,8 @@ from fedmq.protocol.messages import DeviceStatus, TierName
 from fedmq.protocol.timing import REPORTS_PER_TIMEOUT
 from fedmq.server.jobs import Answer, Job, Setback
 from fedmq.server.paces import typical
-from fedmq.server.remote import RemoteDevice, Services
+from fedmq.server.remote import RemoteDevice
+from fedmq.server.services import Services
 
 log = logging.getLogger(__name__)
 

@@ -21,7 +21,8 @@ from fedmq.protocol.timing import SERVER_BEAT_SECONDS
 from fedmq.protocol.topics import FROM_DEVICE, Route, Topics
 from fedmq.server.broadcast import Broadcast
 from fedmq.server.dispatcher import Dispatcher
-from fedmq.server.remote import RemoteDevice, Services
+from fedmq.server.remote import RemoteDevice
+from fedmq.server.services import Services
 from fedmq.server.spool import Spool
 from fedmq.server.uplink import Uplink
 from fedmq.settings import Settings

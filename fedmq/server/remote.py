@@ -1,19 +1,12 @@
 """The server's conversation with one device: its presence, its order, and what it reports."""
 
-import asyncio
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-from fedmq.blobs import Blob
 from fedmq.concurrency import now
-from fedmq.executors import Executor
 from fedmq.learning.compression import Packer
-from fedmq.protocol.limits import CALL_BYTES
 from fedmq.protocol.messages import (
-    BlobRef,
     Call,
     Chunk,
     Codec,
@@ -25,81 +18,28 @@ from fedmq.protocol.messages import (
     Release,
     Reply,
     Return,
-    ServerStatus,
     Task,
     Want,
 )
 from fedmq.protocol.timing import REPORTS_PER_TIMEOUT
 from fedmq.protocol.topics import Lane
 from fedmq.seeds import derive_seed
-from fedmq.server.broadcast import Broadcast
-from fedmq.server.checks import Rejected, check_reply, check_samples
+from fedmq.server.attempt import Attempt
+from fedmq.server.checks import Rejected
 from fedmq.server.choice import passed_over_by
 from fedmq.server.codec_choice import CodecChoice
+from fedmq.server.intake import Intake
 from fedmq.server.jobs import Answer, Job, Setback
-from fedmq.server.offers import unpacked
 from fedmq.server.paces import DevicePace
+from fedmq.server.services import Services
 from fedmq.server.serving import Serving
-from fedmq.server.spool import Spool
-from fedmq.server.uplink import Uplink
-from fedmq.settings import FleetSettings, Method
-from fedmq.transport.endpoint import Endpoint
 from fedmq.transport.transfer import Receiver, WrongHash, answer
 
 log = logging.getLogger(__name__)
 
-# Well below the 1,000 messages that a stock Mosquitto queues for the server before it drops some.
-_UPLOAD_CHUNKS_IN_FLIGHT = 512
 _TIMEOUTS_TO_STALL = 3
 _QUICK_DOWNLOAD_SECONDS = 2
 _RESTARTS_IN_A_JOB = 3
-
-
-@dataclass
-class Services:
-    """What all conversations share."""
-
-    endpoint: Endpoint[ServerStatus]
-    uplink: Uplink
-    broadcast: Broadcast
-    spool: Spool
-    executor: Executor
-    settings: FleetSettings
-    method: Method
-    chunk_bytes: int
-    uploading: int = 0
-    upload_slots: asyncio.Semaphore = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.upload_slots = asyncio.Semaphore(self.settings.transfers)
-
-    def upload_share(self) -> int:
-        return max(2, _UPLOAD_CHUNKS_IN_FLIGHT // max(self.uploading, 1))
-
-
-@dataclass
-class _Attempt:
-    job: Job
-    heard: float
-    advanced: float
-    began: float = field(default_factory=now)
-    phase: str = "task"
-    samples: int = 0
-    counted: float = 0.0
-    """When `samples` was reported."""
-    bytes_down: int = 0
-    bytes_asked: int = 0
-    """For its download. It runs ahead of `bytes_down`, which waits for a report."""
-    bytes_returned: int = 0
-    """In the answers to its calls."""
-    bytes_up_before: int = 0
-    """The job's count as the latest upload began."""
-    phase_began: float = field(default_factory=now)
-    restarts: int = 0
-    upload: asyncio.Task[None] | None = None
-    """Takes in the reply, or a call."""
-    serving: Serving | None = None
-    codec: Codec | None = None
 
 
 class RemoteDevice:
@@ -121,11 +61,12 @@ class RemoteDevice:
         self._ended = ended
         self._orders = self._endpoint.topics.device(name, Lane.TASKS)
         self._receiver = Receiver(self._endpoint, self._orders, services.upload_share)
+        self._intake = Intake(name, services, self._receiver, self.pace)
         self._turn = 0
         self._previous: str | None = None
         self._last_job: str | None = None
         self._ordered = 0.0
-        self._attempt: _Attempt | None = None
+        self._attempt: Attempt | None = None
 
     @property
     def present(self) -> bool:
@@ -203,7 +144,7 @@ class RemoteDevice:
 
     def assign(self, job: Job) -> None:
         serving = self._serving(job, self.codec)
-        self._attempt = _Attempt(job, self._clock, self._clock, serving=serving, codec=self.codec)
+        self._attempt = Attempt(job, self._clock, self._clock, serving=serving, codec=self.codec)
         self._turn += 1
 
     def _serving(self, job: Job, codec: Codec | None) -> Serving | None:
@@ -309,7 +250,7 @@ class RemoteDevice:
         else:
             self._progressed(attempt, report)
 
-    def _progressed(self, attempt: _Attempt, report: JobReport) -> None:
+    def _progressed(self, attempt: Attempt, report: JobReport) -> None:
         attempt.heard = self._clock
         if report.bytes_down > attempt.bytes_down:
             attempt.job.bytes_down += report.bytes_down - attempt.bytes_down
@@ -334,7 +275,7 @@ class RemoteDevice:
                 attempt.phase = "waiting to upload"
                 attempt.upload = self._endpoint.background.start(self._collect(attempt, report))
 
-    def _called(self, attempt: _Attempt, call: Call) -> None:
+    def _called(self, attempt: Attempt, call: Call) -> None:
         if (serving := attempt.serving) is None:
             self._reject("it made a call that nothing serves")
         elif call.number == serving.calls + 1:
@@ -343,20 +284,12 @@ class RemoteDevice:
         elif call.number == serving.calls:
             self._return(serving, call)
 
-    async def _serve(self, attempt: _Attempt, serving: Serving, call: Call) -> None:
+    async def _serve(self, attempt: Attempt, serving: Serving, call: Call) -> None:
         try:
-            if call.blob.size > CALL_BYTES:
-                raise Rejected(f"its call has {call.blob.size:,} bytes; lower --batch-size")
-            request = await self._fetch(attempt, call.blob, None)
-            self.pace.uploaded(request.size, now() - attempt.phase_began)
-            attempt.phase, arrived = "being served", now()
-            serving.latest = await self._services.executor.run(serving.answer, request)
+            await self._intake.call(attempt, serving, call)
         except (Rejected, WrongHash) as problem:
-            attempt.upload = None
-            self._reject(str(problem) or "it does not match its hash")
+            self._refuse(attempt, problem)
             return
-        attempt.bytes_returned += serving.latest.size
-        serving.calls, serving.seconds = call.number, now() - arrived
         attempt.upload, attempt.phase, attempt.advanced = None, "download", self._clock
         self._return(serving, call)
 
@@ -398,60 +331,28 @@ class RemoteDevice:
             if self._receiver.deliver(chunk):
                 attempt.heard = attempt.advanced = self._clock
 
-    async def _collect(self, attempt: _Attempt, reply: Reply) -> None:
-        services, job = self._services, attempt.job
+    async def _collect(self, attempt: Attempt, reply: Reply) -> None:
         try:
-            check_samples(reply.samples, int(job.spec.kind == "train"), job.spec.max_samples)
-            if reply.blob.size > job.spec.max_bytes:
-                raise Rejected(f"it has {reply.blob.size:,} bytes, far more than its model")
-            if reply.calls != (served := attempt.serving.calls if attempt.serving else 0):
-                raise Rejected(f"it claims {reply.calls} calls, and {served} were served")
-            path = services.spool.reply_path(job.spec, reply.blob.digest)
-            blob = await self._fetch(attempt, reply.blob, path)
-            self.pace.uploaded(job.bytes_up - attempt.bytes_up_before, now() - attempt.phase_began)
-            attempt.phase = "being checked"
-            result = await services.executor.run(self._accept, job, reply, blob, attempt.serving)
+            result = await self._intake.reply(attempt, reply)
         except (Rejected, WrongHash) as problem:
-            attempt.upload = None
-            self._reject(str(problem) or "it does not match its hash")
+            self._refuse(attempt, problem)
             return
-        if services.method.compress == "auto":
-            self._choose_codec(reply, job)
+        if self._services.method.compress == "auto":
+            self._choose_codec(reply, attempt.job)
         for note in reply.notes:
             log.warning("%s: %s.", self.name, note)
         attempt.upload = None
         self._end(result)
+
+    def _refuse(self, attempt: Attempt, problem: Exception) -> None:
+        attempt.upload = None
+        self._reject(str(problem) or "it does not match its hash")
 
     def _choose_codec(self, reply: Reply, job: Job) -> None:
         before = self.codec
         self._choice.learn(reply, job.bytes_up, self.pace.pace(job.spec.tier))
         if self.codec != before:
             log.info("%s now uses --compress %s.", self.name, self.codec or "none")
-
-    async def _fetch(self, attempt: _Attempt, ref: BlobRef, path: Path | None) -> Blob:
-        services = self._services
-        async with services.upload_slots:
-            attempt.phase, attempt.advanced = "upload", self._clock
-            attempt.phase_began, attempt.bytes_up_before = now(), attempt.job.bytes_up
-            services.uploading += 1
-            try:
-                blob = await self._receiver.fetch(ref, services.chunk_bytes, path)
-            finally:
-                services.uploading -= 1
-        attempt.job.bytes_up += len(ref.data or b"")
-        return blob
-
-    def _accept(self, job: Job, reply: Reply, blob: Blob, serving: Serving | None) -> Answer:
-        spool = self._services.spool
-        if reply.packed:
-            blob = unpacked(blob, job.spec, spool)
-        epochs = check_reply(blob, job.spec.layout)
-        served = spool.put_served(job.spec, serving.result()) if serving else None
-        counts = reply.samples, reply.steps, epochs, job.bytes_down, job.bytes_up
-        amounts = reply.trained, reply.work, reply.cut_short
-        result = Answer(self.name, blob, *counts, reply.state, served, *amounts)
-        spool.save_answer(job.spec, result)
-        return result
 
     def check(self) -> None:
         """Called often: repeats an order that seems lost, and gives up on a device that does."""
@@ -495,7 +396,7 @@ class RemoteDevice:
             self._ended(self, job, outcome)
 
     @staticmethod
-    def _stop_upload(attempt: _Attempt) -> None:
+    def _stop_upload(attempt: Attempt) -> None:
         if attempt.upload:
             attempt.upload.cancel()
             attempt.upload = None

@@ -98,7 +98,7 @@ class Views:
             return None
         view = self._spool.put_offer(payloads.encode(unpack(packed, base)), shared=exact.shared)
         blob = self._spool.put_offer(pieces, shared=exact.shared)
-        delta = Delta(base=before and before.view.digest, result=view.digest, blob=blob)
+        delta = Delta(base=before.view.digest if before else None, result=view.digest, blob=blob)
         chain = [*(before.deltas if before else ()), delta][-DELTAS_IN_A_CHAIN:]
         while sum(link.blob.size for link in chain) >= view.size:
             del chain[0]

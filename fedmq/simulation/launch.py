@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from device_agent.agent import Agent
-from device_agent.assignment import Resources
+from device_agent.resources import Resources
 from device_agent.store import Store
 from fedmq import user_code
 from fedmq.concurrency import cancel, now, race

@@ -8,7 +8,7 @@ from itertools import pairwise
 import msgpack
 
 from device_agent.agent import Agent
-from device_agent.assignment import Resources
+from device_agent.resources import Resources
 from device_agent.store import Store
 from fedmq.analysis.entries import fields_of
 from fedmq.analysis.listening import Ear

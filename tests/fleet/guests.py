@@ -4,9 +4,9 @@ import asyncio
 from datetime import datetime, timedelta
 
 from device_agent.agent import Agent
-from device_agent.assignment import Resources
 from device_agent.host import Host
 from device_agent.limits import Limits
+from device_agent.resources import Resources
 from device_agent.store import Store
 from fedmq.concurrency import now
 from fedmq.protocol.messages import Telemetry

@@ -11,9 +11,9 @@ from safetensors.torch import load_file
 
 from device_agent import maintenance
 from device_agent.agent import Agent
-from device_agent.assignment import Resources
 from device_agent.pool import WorkerPool
 from device_agent.recent_log import RecentLog
+from device_agent.resources import Resources
 from device_agent.store import Store
 from fedmq.concurrency import race
 from fedmq.errors import FedmqError

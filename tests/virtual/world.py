@@ -6,7 +6,7 @@ import shutil
 from collections import Counter
 
 from device_agent.agent import Agent
-from device_agent.assignment import Resources
+from device_agent.resources import Resources
 from device_agent.store import Store
 from fedmq import config
 from fedmq.blobs import Blob

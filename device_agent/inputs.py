@@ -1,0 +1,153 @@
+"""Gathers what a job needs: from the store, from the device's own data, or from the server."""
+
+import logging
+from collections.abc import Awaitable, Callable, Sequence
+
+from device_agent.phases import Phases
+from device_agent.resources import Resources
+from fedmq.blobs import Blob
+from fedmq.executors import Done, WorkFailed
+from fedmq.protocol.messages import (
+    BlobRef,
+    Delta,
+    Shard,
+    Task,
+)
+from fedmq.transport.transfer import Receiver
+
+log = logging.getLogger(__name__)
+
+Chore = Callable[[str, dict[str, Blob], str | None], Awaitable[Done]]
+"""Has the worker do something of that kind, which should come to that digest if one is given."""
+
+
+class Inputs:
+    def __init__(
+        self, task: Task, resources: Resources, receiver: Receiver, phases: Phases, chore: Chore
+    ) -> None:
+        self.notes: list[str] = []
+        """What the server's owner should hear of."""
+        self._task = task
+        self._resources = resources
+        self._store = resources.store
+        self._receiver = receiver
+        self._phases = phases
+        self._chore = chore
+
+    async def gather(self) -> dict[str, Blob]:
+        task = self._task
+        inputs = {name: await self._input(ref) for name, ref in task.inputs.items()}
+        if task.shard:
+            inputs["shard"] = await self._shard(task.shard, inputs)
+        if task.state and (state := await self._state(task.state)):
+            inputs["state"] = state
+        return inputs
+
+    def _note(self, note: str) -> None:
+        log.warning("This device reports that %s.", note)
+        self.notes.append(note)
+
+    async def _state(self, digest: str) -> Blob | None:
+        task, find = self._task, self._store.states.find
+        if (state := await self._resources.disk.run(find, task.run, task.client, digest)) is None:
+            self._note(f"the private state of client {task.client} is lost, so it starts afresh")
+        return state
+
+    async def _find(self, ref: BlobRef) -> Blob | None:
+        if (found := self._store.find(ref)) is None:
+            return None
+        blob, verified = found
+        if not (verified or await self._resources.disk.run(blob.intact)):
+            return None
+        self._store.hold(blob)
+        return blob
+
+    async def _fetch(self, ref: BlobRef) -> Blob:
+        if blob := await self._find(ref):
+            return blob
+        if ref.lasting:
+            self._store.make_room(ref.size, digests_of(self._task))
+        path, channel = self._store.path_for(ref), self._task.channels.get(ref.digest)
+        blob = await self._receiver.fetch(ref, self._task.chunk_bytes, path, channel)
+        self._store.hold(blob)
+        return blob
+
+    async def _input(self, ref: BlobRef) -> Blob:
+        """By way of deltas if they start from something that is here, or else whole."""
+        chain = _chain_to(ref.digest, self._task.deltas)
+        if chain and not await self._find(ref):
+            starts = [at for at, d in enumerate(chain) if not d.base or self._store.held(d.base)]
+            if starts:
+                await self._patch(ref, chain[starts[-1] :])
+        blob = await self._fetch(ref)
+        if chain:  # Views that are too old for this chain are of no use to the next either.
+            self._store.keep_view(ref.digest, [delta.base for delta in chain])
+        return blob
+
+    async def _patch(self, ref: BlobRef, chain: Sequence[Delta]) -> None:
+        inputs = {str(number): await self._fetch(d.blob) for number, d in enumerate(chain)}
+        if base := self._store.held(chain[0].base):
+            inputs["base"] = base
+        self._phases.enter("data")
+        done = await self._chore("patch", inputs, ref.digest)
+        patching = min(self._phases.book("queue"), sum(done.seconds.values()))
+        self._phases.seconds["queue"] = max(0.0, self._phases.seconds["queue"] - patching)
+        self._phases.seconds["decode"] += patching
+        self._phases.enter("download")
+        if done.blob.digest == ref.digest:
+            self._store.hold(done.blob)
+        else:
+            log.warning("A delta did not lead to the server's model, so all of it is fetched.")
+
+    async def _shard(self, shard: Shard, inputs: dict[str, Blob]) -> Blob:
+        """From the cache, else from this device's copy of the set, else from the server."""
+        if blob := await self._find(shard.samples):
+            return blob
+        if shard.dataset not in self._resources.no_copy:
+            rows = await self._fetch(shard.rows)
+            self._phases.enter("data")
+            blob = await self._cut(shard, {**inputs, "rows": rows})
+            self._phases.enter("download")
+            if blob:
+                return blob
+            self._resources.no_copy.add(shard.dataset)
+        return await self._fetch(shard.samples)
+
+    async def _cut(self, shard: Shard, inputs: dict[str, Blob]) -> Blob | None:
+        try:
+            done = await self._chore("cut", inputs, None)
+        except WorkFailed as failure:
+            if failure.cause != "error":
+                raise
+            problem = f"cannot be used ({sendable(failure.summary)[:500]})"
+        else:
+            if done.blob.digest == shard.samples.digest:
+                self._store.make_room(done.blob.size, digests_of(self._task))
+                blob = await self._resources.disk.run(self._store.cache, done.blob)
+                self._store.hold(blob)
+                return blob
+            if not done.samples:
+                return None
+            problem = "differs from the server's"
+        self._note(f"its copy of {shard.dataset} {problem}, so it takes its shards from the server")
+        return None
+
+
+def digests_of(task: Task) -> set[str]:
+    shard = (task.shard.rows, task.shard.samples) if task.shard else ()
+    deltas = (delta.blob for delta in task.deltas)
+    return {ref.digest for ref in (*task.inputs.values(), *shard, *deltas)}
+
+
+def _chain_to(digest: str | None, deltas: Sequence[Delta]) -> list[Delta]:
+    chain: list[Delta] = []
+    for delta in reversed(deltas):
+        if delta.result == digest:
+            chain.insert(0, delta)
+            digest = delta.base
+    return chain
+
+
+def sendable(text: str) -> str:
+    """File names that are not UTF-8 reach Python as surrogates, which cannot be encoded."""
+    return text.encode(errors="backslashreplace").decode()

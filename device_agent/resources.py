@@ -1,0 +1,19 @@
+"""What a device's jobs have in common."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from device_agent.store import Store
+from fedmq.executors import Executor, Workers
+
+
+@dataclass
+class Resources:
+    store: Store
+    workers: Workers
+    disk: Executor
+    data_dir: Path | None = None
+    allowed: list[str] = field(default_factory=list)
+    """Task and algorithm files or modules. Of two with one name, the first counts."""
+    no_copy: set[str] = field(default_factory=set)
+    """Data sets of which, in this run, the device's own copy is absent or differs."""

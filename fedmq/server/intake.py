@@ -1,0 +1,78 @@
+"""Takes in what a device sends for a job: its calls, and its reply."""
+
+from pathlib import Path
+
+from fedmq.blobs import Blob
+from fedmq.concurrency import now
+from fedmq.protocol.limits import CALL_BYTES
+from fedmq.protocol.messages import (
+    BlobRef,
+    Call,
+    Reply,
+)
+from fedmq.server.attempt import Attempt
+from fedmq.server.checks import Rejected, check_reply, check_samples
+from fedmq.server.jobs import Answer, Job
+from fedmq.server.offers import unpacked
+from fedmq.server.paces import DevicePace
+from fedmq.server.services import Services
+from fedmq.server.serving import Serving
+from fedmq.transport.transfer import Receiver
+
+
+class Intake:
+    """Both methods raise `Rejected` or `WrongHash`."""
+
+    def __init__(self, name: str, services: Services, receiver: Receiver, pace: DevicePace) -> None:
+        self._name = name
+        self._services = services
+        self._receiver = receiver
+        self._pace = pace
+
+    async def call(self, attempt: Attempt, serving: Serving, call: Call) -> None:
+        if call.blob.size > CALL_BYTES:
+            raise Rejected(f"its call has {call.blob.size:,} bytes; lower --batch-size")
+        request = await self._fetch(attempt, call.blob, None)
+        self._pace.uploaded(request.size, now() - attempt.phase_began)
+        attempt.phase, arrived = "being served", now()
+        serving.latest = await self._services.executor.run(serving.answer, request)
+        attempt.bytes_returned += serving.latest.size
+        serving.calls, serving.seconds = call.number, now() - arrived
+
+    async def reply(self, attempt: Attempt, reply: Reply) -> Answer:
+        services, job = self._services, attempt.job
+        check_samples(reply.samples, int(job.spec.kind == "train"), job.spec.max_samples)
+        if reply.blob.size > job.spec.max_bytes:
+            raise Rejected(f"it has {reply.blob.size:,} bytes, far more than its model")
+        if reply.calls != (served := attempt.serving.calls if attempt.serving else 0):
+            raise Rejected(f"it claims {reply.calls} calls, and {served} were served")
+        path = services.spool.reply_path(job.spec, reply.blob.digest)
+        blob = await self._fetch(attempt, reply.blob, path)
+        self._pace.uploaded(job.bytes_up - attempt.bytes_up_before, now() - attempt.phase_began)
+        attempt.phase = "being checked"
+        return await services.executor.run(self._accept, job, reply, blob, attempt.serving)
+
+    async def _fetch(self, attempt: Attempt, ref: BlobRef, path: Path | None) -> Blob:
+        services = self._services
+        async with services.upload_slots:
+            attempt.phase, attempt.advanced = "upload", services.uplink.clock
+            attempt.phase_began, attempt.bytes_up_before = now(), attempt.job.bytes_up
+            services.uploading += 1
+            try:
+                blob = await self._receiver.fetch(ref, services.chunk_bytes, path)
+            finally:
+                services.uploading -= 1
+        attempt.job.bytes_up += len(ref.data or b"")
+        return blob
+
+    def _accept(self, job: Job, reply: Reply, blob: Blob, serving: Serving | None) -> Answer:
+        spool = self._services.spool
+        if reply.packed:
+            blob = unpacked(blob, job.spec, spool)
+        epochs = check_reply(blob, job.spec.layout)
+        served = spool.put_served(job.spec, serving.result()) if serving else None
+        counts = reply.samples, reply.steps, epochs, job.bytes_down, job.bytes_up
+        amounts = reply.trained, reply.work, reply.cut_short
+        result = Answer(self._name, blob, *counts, reply.state, served, *amounts)
+        spool.save_answer(job.spec, result)
+        return result
