@@ -1,7 +1,13 @@
-"""What an agent and its worker say to each other: msgpack frames, each after its length."""
+"""What an agent and its worker say to each other.
 
+A frame is a count, that many lengths, and then the parts: a msgpack list, and after it the bytes of
+each blob that it names, which so are never copied into it.
+"""
+
+import asyncio
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from io import BufferedIOBase
 from pathlib import Path
 from typing import Any
 
@@ -9,44 +15,56 @@ import msgpack
 
 from fedmq.blobs import Blob
 from fedmq.budgets import Allowance
-from fedmq.executors import Done, Work
+from fedmq.executors import Work
 
-LENGTH = struct.Struct("<Q")
+_NUMBER = struct.Struct("<Q")
+_BLOB = 1
+_TEXT = "surrogateescape"
 
 Frame = dict[str, Any]
 
 
-def pack(job: int, kind: str, fields: Mapping[str, Any] | None = None) -> bytes:
-    body = msgpack.packb(
-        [job, kind, fields or {}], default=_plain, unicode_errors="surrogateescape"
-    )
-    packed: bytes = LENGTH.pack(len(body)) + body
-    return packed
+def pack(job: int, kind: str, fields: Mapping[str, Any] | None = None) -> list[bytes]:
+    """To be written one after another."""
+    attached: list[bytes] = []
+
+    def plain(value: Blob | Allowance | Path) -> Any:
+        if not isinstance(value, Blob):
+            return vars(value) if isinstance(value, Allowance) else str(value)
+        if isinstance(value.source, bytes):
+            attached.append(value.source)
+        place = str(value.source) if isinstance(value.source, Path) else len(attached)
+        fields = [value.digest, value.size, place]
+        return msgpack.ExtType(_BLOB, msgpack.packb(fields, unicode_errors=_TEXT))
+
+    body = msgpack.packb([job, kind, fields or {}], default=plain, unicode_errors=_TEXT)
+    numbers = [1 + len(attached), len(body), *map(len, attached)]
+    return [b"".join([*map(_NUMBER.pack, numbers), body]), *attached]
 
 
-def unpack(body: bytes) -> tuple[int, str, Frame]:
-    job, kind, fields = msgpack.unpackb(body, unicode_errors="surrogateescape")
+def read(stream: BufferedIOBase) -> tuple[int, str, Frame] | None:
+    """None once the other end has closed."""
+    if not (head := stream.read(_NUMBER.size)):
+        return None
+    lengths = stream.read(_NUMBER.size * _NUMBER.unpack(head)[0])
+    return _unpack([stream.read(length) for (length,) in _NUMBER.iter_unpack(lengths)])
+
+
+async def receive(reader: asyncio.StreamReader) -> tuple[int, str, Frame]:
+    (count,) = _NUMBER.unpack(await reader.readexactly(_NUMBER.size))
+    lengths = _NUMBER.iter_unpack(await reader.readexactly(_NUMBER.size * count))
+    return _unpack([await reader.readexactly(length) for (length,) in lengths])
+
+
+def _unpack(parts: Sequence[bytes]) -> tuple[int, str, Frame]:
+    def blob(_: int, data: bytes) -> Blob:
+        digest, size, place = msgpack.unpackb(data, unicode_errors=_TEXT)
+        return Blob(digest, size, Path(place) if isinstance(place, str) else parts[place])
+
+    job, kind, fields = msgpack.unpackb(parts[0], ext_hook=blob, unicode_errors=_TEXT)
     return job, kind, fields
 
 
 def to_work(fields: Frame) -> Work:
-    inputs = {name: to_blob(blob) for name, blob in fields["inputs"].items()}
     folders = {name: fields[name] and Path(fields[name]) for name in ("data_dir", "output_dir")}
-    allowance = Allowance(**fields["allowance"])
-    return Work(**{**fields, **folders, "inputs": inputs, "allowance": allowance})
-
-
-def to_done(fields: Frame) -> Done:
-    blobs = {name: fields[name] and to_blob(fields[name]) for name in ("blob", "state")}
-    return Done(**{**fields, **blobs})
-
-
-def _plain(value: Blob | Allowance | Path) -> Any:
-    if isinstance(value, Allowance):
-        return vars(value)
-    return [value.digest, value.size, value.source] if isinstance(value, Blob) else str(value)
-
-
-def to_blob(fields: list[Any]) -> Blob:
-    digest, size, source = fields
-    return Blob(digest, size, Path(source) if isinstance(source, str) else source)
+    return Work(**{**fields, **folders, "allowance": Allowance(**fields["allowance"])})

@@ -33,17 +33,17 @@ class _Agent:
         threading.Thread(target=self._listen, daemon=True).start()
 
     def send(self, job: int, kind: str, fields: frames.Frame | None = None) -> None:
-        self._connection.sendall(frames.pack(job, kind, fields))
+        for piece in frames.pack(job, kind, fields):
+            self._connection.sendall(piece)
 
     def _listen(self) -> None:
         try:
             with self._connection.makefile("rb") as stream:
-                while head := stream.read(frames.LENGTH.size):
-                    job, kind, fields = frames.unpack(stream.read(*frames.LENGTH.unpack(head)))
-                    if kind == "cancel":
-                        self.cancelled.add(job)
-                    self.frames.put((job, kind, fields))
-                    del fields
+                while frame := frames.read(stream):
+                    if frame[1] == "cancel":
+                        self.cancelled.add(frame[0])
+                    self.frames.put(frame)
+                    del frame
         finally:
             os._exit(0)  # The agent is gone, and nobody wants what is being trained.
 
@@ -110,7 +110,7 @@ async def _serve(agent: _Agent, options: frames.Frame) -> None:
         if kind == "work":
             jobs[number] = _Job(agent, number, frames.to_work(fields), options["processor"])
         elif number in jobs:
-            jobs[number].resume(frames.to_blob(fields["blob"]) if kind == "return" else None)
+            jobs[number].resume(fields["blob"] if kind == "return" else None)
         del fields
         if number in jobs:
             await jobs[number].resting.wait()

@@ -21,6 +21,7 @@ from fedmq.executors import Done, Work, WorkFailed
 from fedmq.processes import POLITE_THREADS, kill_child, start_child
 from fedmq.protocol.messages import DETAIL_CHARACTERS
 
+_SOCKET_BYTES = 2**21
 _CANCEL_SECONDS = 2
 _LAST_WORDS_SECONDS = 0.3
 _ENVIRONMENT = {
@@ -75,8 +76,10 @@ class WorkerProcess:
     @classmethod
     async def start(cls, options: frames.Frame) -> "WorkerProcess":
         ours, theirs = socket.socketpair()
+        for end in (ours, theirs):
+            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
         with theirs:
-            reader, writer = await asyncio.open_connection(sock=ours, limit=2**20)
+            reader, writer = await asyncio.open_connection(sock=ours, limit=_SOCKET_BYTES)
             try:
                 process = await start_child(
                     *(sys.executable, "-P", "-m", "device_agent.worker"),
@@ -114,16 +117,17 @@ class WorkerProcess:
         self._stderr = b""
         guest.running = True
         if isinstance(given, Work):
-            self._writer.write(frames.pack(guest.number, "work", vars(given)))
+            self._send(guest.number, "work", vars(given))
         else:
             guest.watchdog.batch_finished()
-            self._writer.write(frames.pack(guest.number, "return", {"blob": given}))
+            self._send(guest.number, "return", {"blob": given})
         kind, fields = await race(guest.last_frame(), self._watch(guest.watchdog))
         if kind == "call":
-            return frames.to_blob(fields["blob"])
+            request: Blob = fields["blob"]
+            return request
         del self._guests[guest.number]
         if kind == "done":
-            return frames.to_done(fields)
+            return Done(**fields)
         if kind == "failed":
             raise WorkFailed(**fields)
         raise await self._cause_of_death()
@@ -131,7 +135,7 @@ class WorkerProcess:
     async def dismiss(self, guest: Guest) -> None:
         """End a job that was abandoned. A worker that stops at its next batch stays warm."""
         if guest.number in self._guests and self.usable:
-            self._writer.write(frames.pack(guest.number, "cancel"))
+            self._send(guest.number, "cancel")
             guest.progress = lambda _: None
             try:
                 async with asyncio.timeout(_CANCEL_SECONDS):
@@ -147,6 +151,10 @@ class WorkerProcess:
         self._writer.close()
         await self._process.wait()
         await cancel(self._readers)
+
+    def _send(self, job: int, kind: str, fields: frames.Frame | None = None) -> None:
+        for piece in frames.pack(job, kind, fields):
+            self._writer.write(memoryview(piece))  # What is left of bytes would be copied twice.
 
     async def _watch(self, watchdog: Watchdog) -> NoReturn:
         while True:
@@ -189,8 +197,7 @@ class WorkerProcess:
     async def _read_frames(self, reader: asyncio.StreamReader) -> None:
         with suppress(asyncio.IncompleteReadError, OSError):
             while True:
-                (length,) = frames.LENGTH.unpack(await reader.readexactly(frames.LENGTH.size))
-                self._deliver(*frames.unpack(await reader.readexactly(length)))
+                self._deliver(*await frames.receive(reader))
         self._broken = True
         for guest in self._guests.values():
             guest.inbox.put_nowait(("died", {}))

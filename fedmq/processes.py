@@ -41,6 +41,16 @@ def kill_child(process: asyncio.subprocess.Process) -> None:
             os.killpg(process.pid, signal.SIGKILL)
 
 
+def keep_freed_memory() -> None:
+    """Stop glibc from returning a step's buffers to the kernel, to be faulted in by the next.
+
+    It keeps up to twice the largest block freed so far (see M_MMAP_THRESHOLD in mallopt(3)), so
+    this frees a large one. The block is never touched, so it costs nothing under any allocator.
+    """
+    _libc.malloc.restype = ctypes.c_void_p
+    _libc.free(ctypes.c_void_p(_libc.malloc(ctypes.c_size_t(16 << 20))))
+
+
 def return_freed_memory() -> None:
     """glibc keeps the room that a run's models took, in case it is wanted again."""
     if trim := getattr(_libc, "malloc_trim", None):

@@ -11,6 +11,7 @@ import psutil
 import torch
 
 from fedmq.errors import InputError
+from fedmq.processes import keep_freed_memory
 
 T = TypeVar("T")
 
@@ -83,15 +84,6 @@ class Seeded(Generic[T]):
     def __call__(self, *arguments: Any) -> T:
         with seeded(self.seed, self.processor):
             return self.function(*arguments)
-
-
-def keep_freed_memory() -> None:
-    """Stop glibc from returning a step's buffers to the kernel, to be faulted in by the next.
-
-    It keeps up to twice the largest block freed so far (see M_MMAP_THRESHOLD in mallopt(3)), so
-    this frees a large one. The block is never touched, so it costs nothing under any allocator.
-    """
-    torch.empty(16 << 20, dtype=torch.uint8)
 
 
 def free_memory(processor: torch.device) -> int:

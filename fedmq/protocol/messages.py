@@ -372,12 +372,14 @@ _LANES = {
 }
 _JSON_LANES = {Lane.SERVER, Lane.MANIFEST, Lane.STATUS, Lane.TELEMETRY}
 _BULK_LANES = {Lane.PROBE, Lane.BROADCAST, Lane.DOWNLOAD, Lane.UPLOAD}
+# One for all, as each new packer takes a buffer larger than a chunk.
+_pack = msgpack.Packer().pack
 
 
 def encode(message: Message) -> bytes:
     if message.as_json:
         return message.model_dump_json(exclude_none=True).encode()
-    packed: bytes = msgpack.packb(message.model_dump(exclude_none=True))
+    packed: bytes = _pack(message.model_dump(exclude_none=True))
     return packed
 
 

@@ -9,6 +9,7 @@ from fedmq.errors import FedmqError
 from fedmq.learning import payloads
 from fedmq.learning.compression import Packer
 from fedmq.learning.hardware import RandomState, seeded
+from fedmq.processes import keep_freed_memory
 from fedmq.protocol.codec import Buffer
 from fedmq.protocol.limits import CALL_BYTES
 from fedmq.server.checks import Rejected, check_finite, read_mapping, unpack_or_reject
@@ -56,6 +57,7 @@ class Serving:
         self._random.restore()
         try:
             if self._service is None:
+                keep_freed_memory()
                 self._service = self._make()
             yield self._service
         finally:

@@ -18,8 +18,9 @@ from fedmq.concurrency import cancel, now, race
 from fedmq.errors import InputError
 from fedmq.files import write_atomically
 from fedmq.learning.costs import metering
-from fedmq.learning.hardware import keep_freed_memory, limited_threads
+from fedmq.learning.hardware import limited_threads
 from fedmq.local_devices import local_devices
+from fedmq.processes import keep_freed_memory
 from fedmq.protocol.messages import Telemetry
 from fedmq.protocol.topics import Topics
 from fedmq.server.observer import Observer
