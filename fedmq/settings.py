@@ -29,13 +29,13 @@ def _not_a_switch(value: Any) -> Any:
     return value
 
 
-def _split_at_commas(value: Any) -> Any:
+def split_at_commas(value: Any) -> Any:
     words = value if isinstance(value, list | tuple) else str(value).split(",")
     return [str(word).strip() for word in words if str(word).strip()]
 
 
 def _one_for_each_tier(value: Any) -> Any:
-    if len(values := _split_at_commas(value)) != len(TIER_NAMES):
+    if len(values := split_at_commas(value)) != len(TIER_NAMES):
         raise ValueError("must be three numbers, for the large, the medium and the small tier")
     return values
 
@@ -148,9 +148,9 @@ class FleetSettings(Section):
         default=120 * 1024, ge=limits.MIN_CHUNK_BYTES, le=limits.MAX_CHUNK_BYTES
     )
     transfers: Whole = Field(default=64, ge=1)
-    only_names: Annotated[list[str], BeforeValidator(_split_at_commas)] = []
-    only_links: Annotated[list[Link], BeforeValidator(_split_at_commas)] = []
-    only_labels: Annotated[list[str], BeforeValidator(_split_at_commas)] = []
+    only_names: Annotated[list[str], BeforeValidator(split_at_commas)] = []
+    only_links: Annotated[list[Link], BeforeValidator(split_at_commas)] = []
+    only_labels: Annotated[list[str], BeforeValidator(split_at_commas)] = []
     use_link: Literal["ethernet", "wifi"] | None = None
     await_broker: bool = False
     max_samples: Whole = Field(default=10_000_000, ge=1)

@@ -2,7 +2,7 @@
 
 from fedmq.algorithms.averaging import Mean, average
 from fedmq.algorithms.device import Device
-from fedmq.algorithms.interface import Algorithm, Fleet, Missing, Offer, Reply, Service
+from fedmq.algorithms.interface import Algorithm, Fleet, Home, Missing, Offer, Reply, Service
 from fedmq.algorithms.pace import Pace
 from fedmq.learning.tiers import Tier
 
@@ -10,6 +10,7 @@ __all__ = [
     "Algorithm",
     "Device",
     "Fleet",
+    "Home",
     "Mean",
     "Missing",
     "Offer",

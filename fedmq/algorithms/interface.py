@@ -72,6 +72,21 @@ class Reply:
     """Reads what the job was sent, likewise, which may be from an earlier step."""
     outline: Callable[[], Payload] | None = field(default=None, repr=False, kw_only=True)
     """Like `load`, with each tensor left on disk as a `Stored`, to be read in parts."""
+    trained: int = field(default=0, kw_only=True)
+    """The samples in all its steps."""
+    work: float = field(default=1.0, kw_only=True)
+    """The multiple of the set epochs that those are."""
+    seconds: Mapping[str, float] = field(default_factory=dict, kw_only=True)
+    """By phase, as its device measured them. Empty for a reply from before a crash."""
+
+
+@dataclass(frozen=True)
+class Home:
+    """The device that a client stays on."""
+
+    name: str
+    free_memory: int | None = None
+    """In bytes, by its latest telemetry."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +115,9 @@ class Fleet(Protocol):
         """The public set, if the algorithm asks for one. Use it inside `compute`."""
 
     def tier(self, client: int) -> Tier: ...
+
+    def home(self, client: int) -> Home | None:
+        """None if the client may go to any device."""
 
     def pace(self, client: int) -> Pace | None:
         """Of the client's device, or of the typical device if it may go to any.
@@ -154,6 +172,8 @@ class Algorithm(BaseModel, ABC):
     """Whether `device.state` lasts. Each client then stays on one device, and is scored there."""
     scored_on_devices: ClassVar[bool] = False
     """Whether clients are scored on their devices even so, as each makes a model of its own."""
+    pins_clients: ClassVar[bool] = False
+    """Whether each client stays on one device even so."""
     uses_tiers: ClassVar[bool] = False
     """Whether clients train models of unequal widths."""
     needs_width: ClassVar[bool] = False

@@ -247,7 +247,8 @@ class Federation:
         bound = self._plan.algorithm.keeps_state or (
             tiering and not clients.tiers and tiering.depends_on(devices)
         )
-        if (self._settings.pin_clients or bound) and not clients.homes:
+        pinned = self._settings.pin_clients or self._plan.algorithm.pins_clients
+        if (pinned or bound) and not clients.homes:
             clients.pin(devices, earlier)
             await self._compute(self._folder.write_homes, clients.homes)
         if moved := clients.homes != earlier:

@@ -4,12 +4,13 @@ import asyncio
 import math
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
-from fedmq.algorithms import Missing, Offer, Pace, Reply
+from fedmq.algorithms import Home, Missing, Offer, Pace, Reply
 from fedmq.concurrency import now
 from fedmq.errors import FedmqError
 from fedmq.executors import Executor
@@ -113,6 +114,10 @@ class ServerFleet:
 
     def tier(self, client: int) -> Tier:
         return self._clients.tier(client, self.task)
+
+    def home(self, client: int) -> Home | None:
+        name = self._clients.home(client)
+        return Home(name, self._dispatcher.device(name).free_memory) if name else None
 
     def pace(self, client: int) -> Pace | None:
         return self._dispatcher.pace(self._clients.home(client), self._clients.tiers.get(client))
@@ -351,4 +356,5 @@ class ServerFleet:
         served = partial(payload_of, outcome.served) if outcome.served else dict
         load, offered = partial(payload_of, outcome.blob), partial(offered_to, spec, self._spool)
         outline = partial(outline_of, outcome.blob)
-        return Reply(spec.client, outcome.device, *counts, load, served, offered, outline=outline)
+        reply = Reply(spec.client, outcome.device, *counts, load, served, offered, outline=outline)
+        return replace(reply, trained=outcome.trained, work=outcome.work, seconds=outcome.seconds)

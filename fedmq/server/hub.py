@@ -15,6 +15,7 @@ from fedmq.protocol.messages import (
     Message,
     Probe,
     ServerStatus,
+    Telemetry,
     Want,
 )
 from fedmq.protocol.timing import SERVER_BEAT_SECONDS
@@ -99,6 +100,8 @@ class Hub:
                 device.delivered(message)
             case Want():
                 device.wanted(message)
+            case Telemetry():
+                device.free_memory = message.memory_available
             case Exchange():
                 was_present, was_in_transit = device.present, device.in_transit
                 device.reported(message)

@@ -2,7 +2,7 @@
 
 import asyncio
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
@@ -85,7 +85,8 @@ class Answer:
     trained: int = 0
     work: float = 1.0
     cut_short: bool = False
-    """These three are as in the `Reply`."""
+    seconds: Mapping[str, float] = field(default_factory=dict)
+    """These four are as in the `Reply`."""
 
 
 @dataclass(frozen=True)

@@ -112,6 +112,7 @@ class RemoteDevice:
         self.name = name
         self.status: DeviceStatus | None = None
         self.silent = False
+        self.free_memory: int | None = None
         self.passed_over_by: str | None = None
         self.away_since = services.uplink.clock
         self.pace = DevicePace()
@@ -448,7 +449,7 @@ class RemoteDevice:
         epochs = check_reply(blob, job.spec.layout)
         served = spool.put_served(job.spec, serving.result()) if serving else None
         counts = reply.samples, reply.steps, epochs, job.bytes_down, job.bytes_up
-        amounts = reply.trained, reply.work, reply.cut_short
+        amounts = reply.trained, reply.work, reply.cut_short, reply.seconds
         result = Answer(self.name, blob, *counts, reply.state, served, *amounts)
         spool.save_answer(job.spec, result)
         return result
