@@ -91,14 +91,18 @@ def compare(settings, profile):
 
 
 def check(settings, profile):
-    print("\n| Device | SplitFed v1, s | Simulated | U-shaped, s | Simulated |\n|---|--:|--:|--:|--:|")
+    print(
+        "\n| Device | SplitFed v1, s | Simulated | U-shaped, s | Simulated |\n|---|--:|--:|--:|--:|"
+    )
     plain, shaped = (split_seconds(settings, profile, u_shaped) for u_shaped in (False, True))
     for name, (first, second) in TABLE_10.items():
         print(f"| {name} | {first} | {plain[name]:.1f} | {second} | {shaped[name]:.1f} |")
 
 
 @click.command(help=__doc__)
-@click.option("--fit", is_flag=True, help="Only find the server's speed from the survey's Table 10.")
+@click.option(
+    "--fit", is_flag=True, help="Only find the server's speed from the survey's Table 10."
+)
 def main(fit):
     logging.disable(logging.INFO)
     profile = built_in("survey-testbed")

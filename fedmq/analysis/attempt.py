@@ -74,6 +74,7 @@ class Attempt:
                 self._measured = seconds if isinstance(seconds, dict) else {}
                 self._reply_arrived, self._last_chunk = now, None
                 job.steps, job.work = report.get("steps", 0), report.get("work") or 1.0
+                job.trained = report.get("trained", 0)
                 self._enter("upload", sent)
 
     def returned(self, answer: Fields, now: float) -> None:

@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 import click
@@ -21,6 +22,10 @@ from fedmq.errors import InputError
 @click.option("--run", "wanted", metavar="ID", help="One of several runs.  [default: the latest]")
 @click.option("--play", is_flag=True, help="Show the run as `fedmq top` showed it.")
 @click.option("--speed", type=float, metavar="N", help="Play N times as fast.  [default: 1]")
+@click.option("--advise", is_flag=True, help="Predict rounds with each remedy for stragglers.")
+@click.option(
+    "--data-dir", type=Path, metavar="DIR", help="The data, for --advise.  [default: the run's]"
+)
 def replay(
     path: Path,
     as_json: bool,
@@ -32,6 +37,8 @@ def replay(
     wanted: str | None,
     play: bool,
     speed: float | None,
+    advise: bool,
+    data_dir: Path | None,
 ) -> None:
     """Explain where a run's time went.
 
@@ -50,6 +57,13 @@ def replay(
         raise InputError("--speed needs --play, and a number above 0.")
     if play and (as_json or everything or html or csv or trace):
         raise InputError("--play only shows the run; leave it out to get a report.")
+    if data_dir and not advise:
+        raise InputError("--data-dir needs --advise; a report reads no data.")
+    if advise:
+        if as_json or everything or html or csv or trace or play or wanted:
+            raise InputError("--advise prints only its advice; ask for a report separately.")
+        _advise(path, data_dir)
+        return
     log = LogFile(path)
     check_outputs([html, csv, trace], [log.path], force=force)
     runs = read_runs(path)
@@ -80,3 +94,32 @@ def replay(
         print_report(summary, everything=everything)
     for file in filter(None, (html, csv, trace)):
         say(f"Wrote {file}", err=True)
+
+
+def _advise(folder: Path, data_dir: Path | None) -> None:
+    if not folder.is_dir():
+        raise InputError(
+            f"--advise needs a run's settings; give its folder, which {folder} is not."
+        )
+    if not find_spec("torch"):
+        raise InputError("--advise simulates the run, which needs torch; install it here.")
+    from statistics import median
+
+    from fedmq.analysis.replay import read_runs
+    from fedmq.analysis.tables import heading, new_console, print_table
+    from fedmq.analysis.text import duration
+    from fedmq.simulation.advice import Advisor
+    from fedmq.simulation.choice import profile_of_run
+
+    profile, layer = profile_of_run(folder, timing_only=True, data_dir=data_dir)
+    run, advisor = read_runs(folder)[-1], Advisor(layer, profile)
+    say(heading(run))
+    rounds = [one.seconds for one in run.rounds if one.complete]
+    if later := rounds[1:] or rounds:
+        say(f"Its usual round took {duration(median(later))}.")
+    with new_console().status("Simulating the run as it was") as status:
+        advisor.try_all(lambda flags: status.update(f"Simulating {flags}"))
+    print_table(new_console(), advisor.table())
+    say("")
+    for sentence in advisor.verdict():
+        say(sentence)

@@ -48,8 +48,9 @@ def simulate(
         logging.getLogger("device_agent").setLevel(logging.ERROR)  # The server says it all.
         logging.getLogger("fedmq.transport").setLevel(logging.ERROR)
         logging.getLogger("fedmq.server.rounds").setLevel(logging.WARNING)  # Nobody is waiting.
-    profile, defaults = choose_profile(source, timing_only=timing_only)
     given = given_settings(file, assignments, flags)
+    data_dir = given.get("data_dir")
+    profile, defaults = choose_profile(source, timing_only=timing_only, data_dir=data_dir)
     if given.get("data.private"):
         defaults.pop("devices", None)  # There is one for each folder of data.
     # A real run's settings may name a broker.

@@ -4,38 +4,71 @@ from pathlib import Path
 
 from fedmq import config
 from fedmq.analysis.replay import read_runs
+from fedmq.analysis.timeline import Run
 from fedmq.errors import InputError
+from fedmq.learning.tiers import deal
 from fedmq.simulation import profile as profiles
-from fedmq.simulation.fitting import fit_profile
-from fedmq.simulation.profile import Profile
+from fedmq.simulation.fitting import fit_profile, lasting_tiers
+from fedmq.simulation.profile import Profile, ServerProfile
+from fedmq.simulation.trials import try_out
+from fedmq.simulation.workloads import Workloads
+
+# Their jobs train the full model, or nothing.
+_PLAIN = ("fedavg", "fedprox", "fedavgm", "fedadam", "fedbuff", "centralised", "echo")
+_POLICIES = ("deadline", "fit_work", "fleet.over_select")
+# Any speed would do that is neither lost in the log's rounding nor keeps devices from offloading.
+_TRIAL_GFLOPS = 10
 
 
-def choose_profile(name: str, *, timing_only: bool) -> tuple[Profile, config.Layer]:
+def choose_profile(
+    name: str, *, timing_only: bool, data_dir: Path | None = None
+) -> tuple[Profile, config.Layer]:
     """The profile, and the default settings that come with it."""
     path = Path(name).expanduser()
     if name in profiles.built_in_names() or not (path.exists() or path.suffix or "/" in name):
         profile = profiles.built_in(name)
     elif path.is_dir():
-        return _from_run(path, timing_only)
+        return profile_of_run(path, timing_only=timing_only, data_dir=data_dir)
     else:
         profile = profiles.read_profile(path)
     return profile, {"devices": profile.size}
 
 
-def _from_run(folder: Path, timing_only: bool) -> tuple[Profile, config.Layer]:
+def profile_of_run(
+    folder: Path, *, timing_only: bool, data_dir: Path | None = None
+) -> tuple[Profile, config.Layer]:
     if not (folder / config.FILE_NAME).is_file():
         raise InputError(f"{folder} holds no {config.FILE_NAME}, so it is not a run's folder.")
     layer = config.read_file(folder / config.FILE_NAME)
+    if data_dir:
+        layer["data_dir"] = data_dir
+    elif "data_dir" in layer and not Path(layer["data_dir"]).exists():
+        del layer["data_dir"]  # The run was on another machine.
     run = read_runs(folder)[-1]
     if run.simulated:  # Its profile is known, and needs no fitting.
         profile = profiles.read_profile(folder / profiles.FILE_NAME)
     else:
-        profile = fit_profile(run, config.resolve(layer).epochs)
+        profile = fit_run(run, layer)
         layer["devices"] = profile.size
     if layer.get("per_round") == layer.get("clients"):
         layer.pop("per_round", None)  # It meant all of them, also if there are now more or fewer.
     if timing_only and layer.pop("target_accuracy", None):
         layer["rounds"] = len(run.rounds)
-    if "data_dir" in layer and not Path(layer["data_dir"]).exists():
-        del layer["data_dir"]  # The run was on another machine.
     return profile, layer
+
+
+def fit_run(run: Run, layer: config.Layer) -> Profile:
+    """With speeds that are for the run's full model, whatever part of it a device trained."""
+    settings = config.resolve(layer)
+    tiers = lasting_tiers(run, deal(settings.tiers.shares, settings.clients))
+    rough = fit_profile(run, settings.epochs, tiers)
+    trained = all(device.samples_per_second for device in rough.devices)
+    if not trained or (settings.algorithm.name in _PLAIN and not settings.training.epoch_accuracy):
+        return rough
+    steady = [device.model_copy(update={"variation": 0}) for device in rough.devices]
+    probe = rough.model_copy(
+        update={"devices": steady, "server": ServerProfile(gflops=_TRIAL_GFLOPS)}
+    )
+    plain = {key: value for key, value in layer.items() if key not in _POLICIES}
+    rehearsed = try_out(plain | {"devices": probe.size}, probe, min(len(run.rounds), 3)).run
+    return fit_profile(run, settings.epochs, tiers, Workloads(rehearsed, probe))

@@ -3,8 +3,10 @@
 import pytest
 from pytest import approx
 
+from fedmq import config
 from fedmq.analysis.replay import read_runs
 from fedmq.errors import InputError
+from fedmq.simulation.choice import fit_run
 from fedmq.simulation.fitting import fit_profile
 from fedmq.simulation.profile import Profile
 from tests.simulation.helpers import ECHO, pis, simulate
@@ -67,3 +69,27 @@ def test_a_fit_finds_how_unevenly_a_link_is_shared(tmp_path):
 def test_a_fit_sees_whether_shards_were_sent(tmp_path, has_data):
     truth = pis(2, {"mbit": 50}, {"samples_per_second": 500, "has_data": has_data})
     assert {device.has_data for device in fitted(tmp_path, truth, {}).devices} == {has_data}
+
+
+@pytest.mark.parametrize(
+    ("link", "settings"),
+    [
+        ({"mbit": 20}, {"algorithm": "splitfed-v1", "model": "pi-cnn"}),
+        ({"kind": "wifi", "mbit": 20}, {"algorithm": "splitfed-v3", "model": "pi-cnn"}),
+        ({"mbit": 20}, {"algorithm": "heterofl", "tiers.measure": True}),
+        ({"mbit": 20}, {"algorithm": "fedmd", "partition.public_samples": 64}),
+    ],
+)
+def test_a_fit_finds_the_full_models_speed_whatever_was_trained(tmp_path, link, settings):
+    devices = [{"samples_per_second": speed} for speed in (20, 50, 150)]
+    truth = fleet({**link, "latency_ms": 2}, *devices, server={"gflops": 0.5})
+    settings = {"model": "mlp", "partition.max_samples": 96, "rounds": 3, **settings}
+    real = simulate(out := tmp_path / "recorded", truth, settings)
+    profile = fit_run(read_runs(out)[0], config.read_file(out / config.FILE_NAME))
+
+    assert [one.samples_per_second for one in profile.devices] == approx([20, 50, 150], rel=0.01)
+    if "split" in settings["algorithm"]:
+        assert profile.server.gflops == approx(0.5, rel=0.01)
+        assert next(iter(profile.links.values())).mbit == approx(20, rel=0.1)
+    predicted = simulate(tmp_path / "again", profile, settings)
+    assert predicted[-1]["seconds"] == approx(real[-1]["seconds"], rel=0.05)
