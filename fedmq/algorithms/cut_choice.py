@@ -51,6 +51,15 @@ class _Device(BaseModel):
     """The seconds on the wire, in its latest calls."""
 
 
+class _Costs(NamedTuple):
+    """Seconds, with a row for each device and a column for each cut."""
+
+    own: Table
+    served: Table
+    carried: Table
+    """Of the link that all may share, in each direction."""
+
+
 class Plan(NamedTuple):
     cuts: dict[str, str]
     """By device."""
@@ -68,6 +77,8 @@ class Planner(BaseModel):
     """In all the epochs of a job, by client."""
     server_seconds: float = 0
     """For one sample and all of the model. The server counts as free until it has served."""
+    bandwidth: float | None = None
+    """Bytes a second to all devices together, as the first round's downloads showed."""
 
     def plan(self, loads: Sequence[Load], fallback: str) -> Plan:
         """`fallback` is for a device that has had a job and has never replied."""
@@ -76,10 +87,14 @@ class Planner(BaseModel):
         samples = [sum(self.samples.get(str(c), usual) for c in load.clients) for load in loads]
         served = np.outer(samples, 1 - shares) * self.server_seconds
         own = np.array([self._own(*job, fallback) for job in zip(loads, samples, strict=True)])
-        best = _quickest(own, served)
+        if self.bandwidth is None:
+            self.bandwidth = sum(load.pace.down_bytes_per_second or 0 for load in loads) or None
+        traffic = np.outer(samples, [option.traffic for option in self.options.values()])
+        costs = _Costs(own, served, traffic / 2 / (self.bandwidth or np.inf))
+        best = _quickest(costs)
         earlier = [self.devices.get(load.home.name) for load in loads]
         kept = np.array([cuts.index(d.cut) if d else b for d, b in zip(earlier, best, strict=True)])
-        times = [_round_seconds(own, served, chosen) for chosen in (best, kept)]
+        times = [_round_seconds(costs, chosen) for chosen in (best, kept)]
         chosen, seconds = (
             (best, times[0]) if times[0] < _WORTHWHILE * times[1] else (kept, times[1])
         )
@@ -148,25 +163,25 @@ class Planner(BaseModel):
             self.server_seconds = float((waits / (1 + there.sum() - there)).sum()) / offloaded
 
 
-def _quickest(own: Table, served: Table) -> Chosen:
-    """A row is a device. For each target time, all offload as little as would meet it."""
-    alone = own + served
+def _quickest(costs: _Costs) -> Chosen:
+    """For each target time, all offload as little as would meet it."""
+    alone = costs.own + costs.served
     times = np.unique(alone[np.isfinite(alone)])[::-1]
     best, shortest = np.isfinite(alone).argmax(axis=1), np.inf
     for target in times[np.unique(np.linspace(0, len(times) - 1, _TARGETS).round().astype(int))]:
         meets = alone <= target
         chosen = np.where(meets.any(axis=1), meets.argmax(axis=1), alone.argmin(axis=1))
-        if (seconds := _round_seconds(own, served, chosen)) < _WORTHWHILE * shortest:
+        if (seconds := _round_seconds(costs, chosen)) < _WORTHWHILE * shortest:
             best, shortest = chosen, seconds
     return best
 
 
-def _round_seconds(own: Table, served: Table, chosen: Chosen) -> float:
+def _round_seconds(costs: _Costs, chosen: Chosen) -> float:
     """By mean value analysis: a call waits for those of the others that are at the server."""
     rows = np.arange(len(chosen))
-    away, alone = own[rows, chosen], served[rows, chosen]
+    away, alone, carried = (table[rows, chosen] for table in costs)
     waits = alone
     for _ in range(_QUEUE_ITERATIONS):
         there = waits / np.maximum(away + waits, 1e-12)
         waits = alone * (1 + there.sum() - there)
-    return max(float((away + waits).max()), float(alone.sum()))
+    return max(float((away + waits).max()), float(alone.sum()), float(carried.sum()))

@@ -160,7 +160,16 @@ def _server(run: Run, totals: Mapping[Job, Workload]) -> ServerProfile:
             checks.append(min(_spent(job, "check") * MB / job.moved("upload") for job in jobs))
             seconds = sum(span.seconds for span in one.path if span.phase == "aggregate")
             aggregates.append(seconds * MB / sum(job.moved("upload") for job in jobs))
-    gaps = [max(later.start - earlier.end, 0.0) for earlier, later in pairwise(run.rounds)]
+    scoring: dict[int, list[Job]] = defaultdict(list)
+    for job in run.jobs:
+        if job.kind == "evaluate":
+            scoring[job.round].append(job)
+    # Scoring on the devices also lies between two rounds, and is charged to them.
+    scored = {n: max(j.end for j in own) - own[0].start for n, own in scoring.items()}
+    gaps = [
+        max(later.start - earlier.end - scored.get(earlier.number, 0), 0.0)
+        for earlier, later in pairwise(run.rounds)
+    ]
     served = serving_seconds(run)
     busy, computed = (
         sum(served[job] for job in totals),
