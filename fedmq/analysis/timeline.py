@@ -56,6 +56,8 @@ class Job:
     tier: str | None = None
     samples: int = 0
     steps: int = 0
+    trained: int = 0
+    """The samples in all its steps."""
     work: float = 1.0
     """The multiple of the set epochs that it trained for."""
     retries: int = 0

@@ -72,7 +72,7 @@ class Intake:
         epochs = check_reply(blob, job.spec.layout)
         served = spool.put_served(job.spec, serving.result()) if serving else None
         counts = reply.samples, reply.steps, epochs, job.bytes_down, job.bytes_up
-        amounts = reply.trained, reply.work, reply.cut_short
+        amounts = reply.trained, reply.work, reply.cut_short, reply.seconds
         result = Answer(self._name, blob, *counts, reply.state, served, *amounts)
         spool.save_answer(job.spec, result)
         return result

@@ -52,6 +52,7 @@ class RemoteDevice:
         self.name = name
         self.status: DeviceStatus | None = None
         self.silent = False
+        self.free_memory: int | None = None
         self.passed_over_by: str | None = None
         self.away_since = services.uplink.clock
         self.pace = DevicePace()

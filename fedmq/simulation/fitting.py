@@ -3,8 +3,8 @@
 import logging
 import math
 from bisect import bisect_right
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from statistics import fmean, median, pstdev
@@ -14,9 +14,11 @@ from fedmq.analysis.text import some
 from fedmq.analysis.timeline import TRAIN, Job, Run
 from fedmq.errors import InputError
 from fedmq.protocol.limits import INLINE_BYTES
+from fedmq.protocol.messages import TIER_NAMES, TierName
 from fedmq.simulation.links import BYTES_PER_MBIT
 from fedmq.simulation.machines import MB
 from fedmq.simulation.profile import DeviceProfile, LinkKind, LinkProfile, Profile, ServerProfile
+from fedmq.simulation.workloads import Workload, Workloads, serving_seconds
 
 log = logging.getLogger(__name__)
 
@@ -51,8 +53,13 @@ class _Transfer:
         return self.seconds / self.share
 
 
-def fit_profile(run: Run, epochs: int) -> Profile:
-    """`epochs` is the run's setting, which the log does not hold."""
+def fit_profile(
+    run: Run,
+    epochs: int,
+    tiers: Mapping[str, TierName] | None = None,
+    workloads: Workloads | None = None,
+) -> Profile:
+    """`epochs` is the run's setting. Without `workloads`, each job trained the full model."""
     jobs: dict[str, list[Job]] = {name: [] for name in run.devices}
     for job in run.jobs:
         if job.done and not job.partial:
@@ -68,9 +75,28 @@ def fit_profile(run: Run, epochs: int) -> Profile:
         on_link = [job for name in jobs if kinds[name] == kind for job in jobs[name]]
         links[kind], own_limits = _link(run, kind, on_link)
         limits.update(own_limits)
-    devices = [_device(own, kinds[name], limits.get(name), epochs) for name, own in jobs.items()]
     trainings = [job for own in jobs.values() for job in _training(own)]
-    return Profile(workers=_workers(trainings), server=_server(run), links=links, devices=devices)
+    samples = {
+        job: job.trained or job.samples * epochs * job.work for job in trainings if job.steps
+    }
+    known = {job: workloads.of(job) if workloads else Workload(1, 0) for job in samples}
+    totals = {job: Workload(*(samples[job] * x for x in one)) for job, one in known.items() if one}
+    devices = [
+        _device(own, totals, link=kinds[name], mbit=limits.get(name), tier=(tiers or {}).get(name))
+        for name, own in jobs.items()
+    ]
+    server = _server(run, totals)
+    return Profile(workers=_workers(trainings), server=server, links=links, devices=devices)
+
+
+def lasting_tiers(run: Run, lot: Sequence[TierName]) -> dict[str, TierName]:
+    """Each device's, if they were declared or measured and did not come from the `lot`."""
+    jobs = [job for job in _training(run.jobs) if job.tier]
+    if all(job.tier == lot[job.client] for job in jobs if job.client < len(lot)):
+        return {}
+    had = {(job.device, tier) for job in jobs for tier in TIER_NAMES if tier == job.tier}
+    counts = Counter(device for device, _ in had)
+    return {device: tier for device, tier in had if counts[device] == 1}
 
 
 def _kind(link: str) -> str:
@@ -91,18 +117,19 @@ def _rounded(**values: Any) -> dict[str, Any]:
     }
 
 
-def _device(jobs: list[Job], link: str, mbit: float | None, epochs: int) -> DeviceProfile:
+def _device(jobs: list[Job], totals: Mapping[Job, Workload], **known: Any) -> DeviceProfile:
     first, trainings = jobs[0], _training(jobs)
     usual = trainings[1:] or trainings
-    paces = [_spent(job, "train") / (job.samples * epochs * job.work) for job in usual if job.steps]
+    timed = [job for job in trainings if job in totals and totals[job].share]
+    paces = [_spent(job, "train") / totals[job].share for job in timed[1:] or timed]
     pace = fmean(paces) if paces else 0.0
     by_size = _BY_SIZE if pace else (*_BY_SIZE, "train")
     per_mb = median(_spent(j, *by_size) * MB / max(j.bytes_down + j.bytes_up, 1) for j in usual)
     per_job = median(_spent(job, *_BY_JOB) for job in usual)
-    expected = per_job + pace * first.samples * epochs * (first.kind == TRAIN)
-    surplus = max(job.bytes_down - job.bytes_up for job in jobs)
+    expected = per_job + (pace * totals[first].share if first in totals else 0)
+    surplus = max(job.moved("download") - job.moved("upload") for job in jobs)
     fields = _rounded(
-        mbit=mbit,
+        **known,
         samples_per_second=1 / pace if pace else None,
         variation=min(pstdev(paces) / pace, 2.0) if pace else 0.0,
         seconds_per_job=per_job,
@@ -110,7 +137,7 @@ def _device(jobs: list[Job], link: str, mbit: float | None, epochs: int) -> Devi
         first_job_seconds=max(_spent(first, *_BY_JOB, "train") - expected, 0.0),
         has_data=surplus < _ROW_BYTES * max(job.samples for job in trainings) + INLINE_BYTES,
     )
-    return DeviceProfile(name=first.device, link=link, **fields)
+    return DeviceProfile(name=first.device, **fields)
 
 
 def _workers(jobs: Sequence[Job]) -> int | None:
@@ -125,16 +152,31 @@ def _workers(jobs: Sequence[Job]) -> int | None:
     )
 
 
-def _server(run: Run) -> ServerProfile:
+def _server(run: Run, totals: Mapping[Job, Workload]) -> ServerProfile:
     checks, aggregates = [], []
     for one in run.rounds:
-        if one.complete and (jobs := [job for job in one.jobs if job.done and job.bytes_up]):
+        if one.complete and (jobs := [job for job in one.jobs if job.done and job.moved("upload")]):
             # All but the quickest check may have queued behind another.
-            checks.append(min(_spent(job, "check") * MB / job.bytes_up for job in jobs))
+            checks.append(min(_spent(job, "check") * MB / job.moved("upload") for job in jobs))
             seconds = sum(span.seconds for span in one.path if span.phase == "aggregate")
-            aggregates.append(seconds * MB / sum(job.bytes_up for job in jobs))
-    gaps = [max(later.start - earlier.end, 0.0) for earlier, later in pairwise(run.rounds)]
+            aggregates.append(seconds * MB / sum(job.moved("upload") for job in jobs))
+    scoring: dict[int, list[Job]] = defaultdict(list)
+    for job in run.jobs:
+        if job.kind == "evaluate":
+            scoring[job.round].append(job)
+    # Scoring on the devices also lies between two rounds, and is charged to them.
+    scored = {n: max(j.end for j in own) - own[0].start for n, own in scoring.items()}
+    gaps = [
+        max(later.start - earlier.end - scored.get(earlier.number, 0), 0.0)
+        for earlier, later in pairwise(run.rounds)
+    ]
+    served = serving_seconds(run)
+    busy, computed = (
+        sum(served[job] for job in totals),
+        sum(t.served_gflop for t in totals.values()),
+    )
     fields = _rounded(
+        gflops=computed / busy if computed and busy else None,
         check_seconds_per_mb=median(checks or [0.0]),
         aggregate_seconds_per_mb=median(aggregates or [0.0]),
         chore_seconds=median(gaps or [0.0]) / _CHORES_IN_A_ROUND,
@@ -164,7 +206,7 @@ def _transfers(jobs: Iterable[Job], delay: float) -> Iterator[_Transfer]:
     for job in jobs:
         for span in job.spans():
             upward = span.phase == "upload"
-            size = job.bytes_up if upward else job.bytes_down
+            size = job.moved(span.phase) if upward else job.moved("download")
             if (
                 (upward or span.phase == "download")
                 and size > 2 * INLINE_BYTES
@@ -173,6 +215,22 @@ def _transfers(jobs: Iterable[Job], delay: float) -> Iterator[_Transfer]:
                 # Chunks are asked for; an upload also holds the reply that announces it.
                 talk = min((2 + upward) * delay, span.seconds / 2)
                 yield _Transfer(job.device, upward, span.start + talk, span.seconds - talk, size)
+        yield from _calls(job, delay)
+
+
+def _calls(job: Job, delay: float) -> Iterator[_Transfer]:
+    """The log times each call's way up. The ways down share the rest of the phase."""
+    calls = list(job.calls or ())
+    rest = _spent(job, "call") - sum(call.arrived - call.announced + delay for call in calls)
+    for call in calls:
+        down = rest * call.bytes_down / (job.calls.bytes_down or 1) if job.calls else 0
+        for upward, start, seconds, size in (
+            (True, call.announced, call.arrived - call.announced, call.bytes_up),
+            (False, call.returned, down, call.bytes_down),
+        ):
+            if size > 2 * INLINE_BYTES and seconds > 1e-6:
+                talk = min((3 - upward) * delay, seconds / 2)
+                yield _Transfer(job.device, upward, start + talk, seconds - talk, int(size))
 
 
 def _share_out(transfers: Sequence[_Transfer], half_duplex: bool) -> None:
