@@ -12,7 +12,7 @@ from fedmq.blobs import Blob
 from fedmq.errors import FedmqError
 from fedmq.learning import payloads
 from fedmq.protocol import messages
-from fedmq.protocol.messages import Chunk, Reply, Task
+from fedmq.protocol.messages import Chunk, Failure, Reply, Task
 from fedmq.protocol.topics import Lane
 from tests.virtual.world import ECHO, TOPICS
 
@@ -148,3 +148,16 @@ def test_an_agent_of_another_protocol_version_is_named(world, caplog):
     assert "devices/future/status: it speaks protocol version 2 and this fedmq speaks 1" in (
         caplog.text
     )
+
+
+@pytest.mark.parametrize("kind", ["cut", "patch"])
+def test_a_server_cannot_ask_for_what_a_device_makes_for_itself(world, kind):
+    async def scene():
+        world.start_agents(1)
+        world.start_server({**ECHO, "clients": 1})
+        task = await world.until(Task)
+        forged = task.model_copy(update={"kind": kind, "job": "forged", "turn": task.turn + 9})
+        world.replay(TOPICS.device("pi-0", Lane.TASKS), forged)
+        return await world.until(Failure, job="forged")
+
+    assert world.play(scene()).summary == f"a server cannot ask for a job of kind '{kind}'"
