@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from fedmq.algorithms.device import Device
 from fedmq.algorithms.interface import Fleet
 from fedmq.errors import InputError
-from fedmq.learning.batches import Batches
+from fedmq.learning.batches import Batches, Rows
 from fedmq.learning.task import Task
 from fedmq.learning.tiers import Tier
 from fedmq.learning.training import outputs_of
@@ -39,18 +39,6 @@ class Taught:
 
     def take(self, rows: Tensor) -> tuple[Any, Tensor]:
         return self.data.take(rows)[0], self.logits[rows]
-
-
-@dataclass(frozen=True)
-class Subset:
-    data: Batches
-    rows: Tensor
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def take(self, rows: Tensor) -> tuple[Any, Tensor]:
-        return self.data.take(self.rows[rows])
 
 
 class MaskedMean:
@@ -105,7 +93,7 @@ async def predict(model: nn.Module, data: Batches, device: Device) -> Tensor:
 
 def count_outputs(fleet: Fleet) -> int:
     """On the server: how many classes the model scores, as a public sample shows."""
-    first = Subset(fleet.public, torch.arange(1))
+    first = Rows(fleet.public, torch.arange(1))
     logits = logits_of(fleet.task.model(), first)
     return checked(logits, first.take(first.rows)[1]).shape[1]
 

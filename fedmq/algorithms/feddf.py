@@ -17,7 +17,6 @@ from torch import Tensor, nn
 
 from fedmq.algorithms import Algorithm, Device, Fleet, Offer, Reply, Tier, average
 from fedmq.algorithms.distillation import (
-    Subset,
     Taught,
     Teacher,
     count_outputs,
@@ -25,7 +24,7 @@ from fedmq.algorithms.distillation import (
     require_classes,
 )
 from fedmq.algorithms.fusion import Fusion, proximal, teachers_of
-from fedmq.learning.batches import Batches
+from fedmq.learning.batches import Batches, Rows
 from fedmq.learning.optimizers import make_optimizer, optimizer_state, restore_optimizer
 from fedmq.learning.payloads import Payload, Weights
 from fedmq.learning.task import Task
@@ -103,7 +102,7 @@ class FedDF(Fusion, Algorithm):
 
     def _lessons(self, replies: list[Reply], fleet: Fleet) -> tuple[Batches, Batches] | None:
         """What to train on and what to check on. None if no model is fit to teach."""
-        drawn = Subset(fleet.public, torch.randperm(len(fleet.public))[: self.draw])
+        drawn = Rows(fleet.public, torch.randperm(len(fleet.public))[: self.draw])
         teachers = teachers_of(replies, fleet, drawn)
         if (first := next(teachers, None)) is None:
             return None
@@ -112,7 +111,7 @@ class FedDF(Fusion, Algorithm):
             torch.arange(len(drawn)),
         )
         checked = int(len(rows) * self.validation)
-        return Subset(taught, rows[checked:]), Subset(taught, rows[:checked])
+        return Rows(taught, rows[checked:]), Rows(taught, rows[:checked])
 
     def export(self, state: Payload) -> Mapping[str, Weights]:
         models = {name: kept["weights"] for name, kept in state.items()}

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from fedmq.algorithms import Device
 from fedmq.algorithms.fedper import FedPer
+from fedmq.learning.batches import Rows
 from fedmq.learning.optimizers import make_optimizer
-from fedmq.learning.own_data import Rows
 from fedmq.learning.payloads import Payload
 from fedmq.settings import Number, Whole
 

@@ -16,11 +16,11 @@ from typing_extensions import TypedDict
 from fedmq.analysis.entries import Count, Number, fields_of
 from fedmq.analysis.listening import Ear
 from fedmq.analysis.tables import Table
-from fedmq.analysis.text import ABSENT, duration, natural_order, shown
+from fedmq.analysis.text import ABSENT, duration, shown
 from fedmq.analysis.tracker import LIVE
 from fedmq.protocol import limits
 from fedmq.protocol.timing import TELEMETRY_SECONDS
-from fedmq.protocol.topics import Lane, Topics
+from fedmq.protocol.topics import Lane, Topics, natural_order
 from fedmq.transport.bus import Bus
 
 _RETAINED_SECONDS = 1

@@ -1,7 +1,5 @@
 """Numbers and names, as people read them."""
 
-import re
-
 from rich import filesize
 
 ABSENT = "-"
@@ -12,12 +10,6 @@ def plain(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
-def natural_order(name: str) -> list[str | int]:
-    """Sorts pi-2 before pi-10."""
-    parts = re.split(r"([0-9]+)", name)
-    return [int(part) if index % 2 else part for index, part in enumerate(parts)]
 
 
 def number(value: float) -> str:

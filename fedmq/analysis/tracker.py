@@ -8,9 +8,8 @@ from fedmq.analysis.attempt import Attempt
 from fedmq.analysis.clocks import DeviceClock, RunClock
 from fedmq.analysis.entries import Entry, Fields
 from fedmq.analysis.rounds import Calendar, explain
-from fedmq.analysis.text import natural_order
 from fedmq.analysis.timeline import IN_STEPS, TRAIN, UNKNOWN, Device, Job, Offset, Run
-from fedmq.protocol.topics import Lane, Route
+from fedmq.protocol.topics import Lane, Route, natural_order
 
 LIVE = ("online", "running")
 READINGS = (

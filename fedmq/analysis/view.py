@@ -4,9 +4,10 @@ from rich.console import Group
 from rich.text import Text
 
 from fedmq.analysis.tables import Table
-from fedmq.analysis.text import ABSENT, count, duration, natural_order, plain, shown, some
+from fedmq.analysis.text import ABSENT, count, duration, plain, shown, some
 from fedmq.analysis.timeline import TRAIN, UNKNOWN
 from fedmq.analysis.tracker import Conversation, Tracker
+from fedmq.protocol.topics import natural_order
 
 _BAR_CELLS = 10
 _FAILURE_CHARACTERS = 20

@@ -50,3 +50,17 @@ class Flipped:
             raise InputError("training.flip needs images; leave it out for this data.")
         mirrored = torch.rand(len(rows), 1, 1, 1) < 0.5
         return torch.where(mirrored, images.flip(3), images), targets
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Some of the samples of `data`."""
+
+    data: Batches
+    rows: Tensor
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def take(self, rows: Tensor) -> tuple[Any, Tensor]:
+        return self.data.take(self.rows[rows])

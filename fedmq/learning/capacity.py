@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fedmq.learning.batches import Batches
+from fedmq.learning.batches import Batches, Rows
 from fedmq.learning.costs import Cost, cost_of
 from fedmq.learning.hardware import seeded
-from fedmq.learning.own_data import Rows
 from fedmq.learning.segments import stages_of
 from fedmq.learning.task import Task
 from fedmq.learning.training import Tick, first_input, fit

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset, default_collate
 
 from fedmq.errors import InputError
-from fedmq.learning.batches import Batches, TensorBatches
+from fedmq.learning.batches import Batches, Rows, TensorBatches
 from fedmq.learning.task import Task
 from fedmq.learning.task_file import call, place_of
 from fedmq.learning.userdata import Source, open_source
@@ -97,20 +97,6 @@ def _split(data: Batches, holdout: float) -> Parts:
     """Sample n stays on its side as more are added after it."""
     held = torch.from_numpy(np.random.RandomState(0).random_sample(len(data)) < holdout)
     return Rows(data, (~held).nonzero().flatten()), Rows(data, held.nonzero().flatten())
-
-
-@dataclass(frozen=True)
-class Rows:
-    """Some of the samples of `data`."""
-
-    data: Batches
-    rows: Tensor
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def take(self, rows: Tensor) -> tuple[Any, Tensor]:
-        return self.data.take(self.rows[rows])
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,7 @@
 import torch
 
 from fedmq.errors import FedmqError, InputError
-from fedmq.learning.batches import Batches
-from fedmq.learning.own_data import Rows
+from fedmq.learning.batches import Batches, Rows
 from fedmq.learning.task import Task
 from fedmq.learning.task_file import place_of
 from fedmq.learning.training import fit

@@ -100,3 +100,8 @@ def check_prefix(prefix: str) -> str:
     if trimmed.endswith("/devices"):
         raise InputError(f"The prefix {prefix!r} cannot be used: '/devices' is fedmq's to add.")
     return trimmed
+
+
+def natural_order(name: str) -> list[str]:
+    """A key that puts the device pi-2 before pi-10."""
+    return [part.zfill(64) if part.isdigit() else part for part in re.split(r"([0-9]+)", name)]

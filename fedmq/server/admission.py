@@ -7,7 +7,7 @@ from pydantic import BaseModel, Json
 
 from fedmq.errors import InputError
 from fedmq.learning.userdata import Description, Schema, agree
-from fedmq.server.clients import natural_order
+from fedmq.protocol.topics import natural_order
 from fedmq.server.errands import Errands
 from fedmq.server.jobs import Setback
 from fedmq.settings import Settings

@@ -1,6 +1,5 @@
 """The run's clients: the data of each, and the device that it must stay on, if any."""
 
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import cycle
 from typing import Any
@@ -14,6 +13,7 @@ from fedmq.learning.recipe import Recipe
 from fedmq.learning.task import Task
 from fedmq.learning.tiers import FULL, Tier
 from fedmq.protocol.messages import BlobRef, Shard, TierName
+from fedmq.protocol.topics import natural_order
 from fedmq.server.corpus import Corpus
 from fedmq.server.spool import Spool
 from fedmq.server.states import StateVersions
@@ -106,8 +106,3 @@ class Clients:
             client: earlier[client] if earlier.get(client) in there else next(dealt)
             for client in range(self.count)
         }
-
-
-def natural_order(name: str) -> list[str]:
-    """A key that puts pi-2 before pi-10."""
-    return [part.zfill(64) if part.isdigit() else part for part in re.split(r"(\d+)", name)]

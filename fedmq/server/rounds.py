@@ -11,9 +11,10 @@ from fedmq.algorithms import Algorithm
 from fedmq.concurrency import now, race, wait_for
 from fedmq.errors import FedmqError
 from fedmq.learning.payloads import Payload
+from fedmq.protocol.topics import natural_order
 from fedmq.server.admission import Admission
 from fedmq.server.checkpoints import Checkpoint, Progress
-from fedmq.server.clients import Clients, natural_order
+from fedmq.server.clients import Clients
 from fedmq.server.evaluation import Evaluator
 from fedmq.server.fleet import BelowQuorum, ServerFleet
 from fedmq.server.hub import Hub

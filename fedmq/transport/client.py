@@ -33,6 +33,14 @@ class Client(aiomqtt.Client):
         """Free the socket, which aiomqtt leaves open after a timeout."""
         self._client._sock_close()
 
+    def send(self, topic: str, payload: bytes, retain: bool) -> None:
+        """Queue a message at QoS 0, without the task and the event that `publish` spends on it."""
+        self._client.publish(topic, payload, retain=retain)
+
+    @property
+    def sending(self) -> bool:
+        return self._client.want_write()
+
     def _dial(self) -> socket.socket:
         target, connection = (self._hostname, self._port), None
         if self.interface:

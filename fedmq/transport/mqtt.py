@@ -99,7 +99,10 @@ class MqttBus(Bus):
         if self._client:
             retain = retain and self.retains
             self.bytes_sent += len(topic) + len(payload)
-            self._call(self._client.publish(topic, payload, retain=retain, timeout=math.inf))
+            if self._calls:  # It must not overtake a subscription that has yet to be sent.
+                self._call(_send(self._client, topic, payload, retain))
+            else:
+                self._client.send(topic, payload, retain)
 
     def _subscribe(self, filters: tuple[str, ...]) -> None:
         if self._client and filters:
@@ -211,8 +214,11 @@ class MqttBus(Bus):
             await cancel(self._calls)
 
     async def _flush(self) -> None:
+        until = now() + _FLUSH_SECONDS
         if self._calls:
             await asyncio.wait(self._calls, timeout=_FLUSH_SECONDS)
+        while self._client and self._client.sending and now() < until:
+            await asyncio.sleep(0.005)  # paho has no event for an empty queue.
 
     def _new_client(self, listener: Listener) -> Client:
         """A client serves one connection: a reused one can report success after a refusal."""
@@ -240,6 +246,10 @@ class MqttBus(Bus):
             queue_type=_handing_to(receive),
             logger=_library_log,
         )
+
+
+async def _send(client: Client, topic: str, payload: bytes, retain: bool) -> None:
+    client.send(topic, payload, retain)
 
 
 async def _keep_silent(client: Client, tenure: Tenure) -> None:
