@@ -27,7 +27,7 @@ Line = dict[str, Any]
 _TURNS_A_ROUND = 2
 
 
-def simulate(folder: Path, devices: int, parameters: int) -> None:
+def simulate(folder: Path, devices: int, parameters: int, calls: bool) -> None:
     from device_agent.agent import Agent
     from device_agent.resources import Resources
     from device_agent.store import Store
@@ -44,6 +44,8 @@ def simulate(folder: Path, devices: int, parameters: int) -> None:
 
     broker = MemoryBroker()
     given = {"algorithm": "echo", "algorithm.parameters": parameters, "rounds": 3}
+    if calls:
+        given = {"algorithm": "splitfed-v1", "model": "mlp", "batch_size": 2, "rounds": 3}
     settings = config.resolve(config.to_layer({**given, "clients": devices, "devices": devices}))
 
     def sensors() -> Telemetry:
@@ -105,12 +107,13 @@ def main() -> None:
     parser.add_argument("--lines", type=int, nargs="+", default=[250_000, 500_000, 1_000_000])
     parser.add_argument("--devices", type=int, default=200)
     parser.add_argument("--parameters", type=int, default=406_922)
+    parser.add_argument("--calls", action="store_true", help="Split learning, in place of echo.")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         # Apart, because on Linux a child's peak memory starts at its parent's.
         with multiprocessing.Pool(1) as pool:
-            pool.apply(simulate, (folder, options.devices, options.parameters))
+            pool.apply(simulate, (folder, options.devices, options.parameters, options.calls))
         print("| Lines | Log | Tables | `--json` | `--html` |\n|--:|--:|--:|--:|--:|")
         for lines in options.lines:
             log, page = folder / "long.jsonl", folder / f"{lines}.html"

@@ -52,14 +52,14 @@ class AdaptiveSplit(Split):
     def init(self, task: Task) -> Payload:
         if self.cut and self.cuts:
             raise InputError("Give algorithm.cut or algorithm.cuts, not both.")
-        for cut in dict.fromkeys(self._fixed or [None]):
+        for cut in dict.fromkeys(self._fixed or [default_cut(task.model())]):
             if cut != WHOLE:
                 Split.init(self.model_copy(update={"cut": cut}), task)
         planner = Planner()
-        with suppress(Exception):  # Where no sample can be made up, the devices measure one.
-            zeros = torch.zeros(1, *task.input_shape or ())
-            if task.input_shape:
-                made_up = task.batches({"inputs": zeros, "targets": torch.zeros(1)})
+        # Where no sample can be made up, or the model fails on it, the devices measure their own.
+        if shape := task.input_shape:
+            made_up = task.batches({"inputs": torch.zeros(1, *shape), "targets": torch.zeros(1)})
+            with suppress(Exception):
                 planner.options = self._options(task, _measured(task, task.model(), made_up))
         return {"weights": task.weights(task.model()), "planner": planner.model_dump()}
 

@@ -167,7 +167,8 @@ def _quickest(costs: _Costs) -> Chosen:
     """For each target time, all offload as little as would meet it."""
     alone = costs.own + costs.served
     times = np.unique(alone[np.isfinite(alone)])[::-1]
-    best, shortest = np.isfinite(alone).argmax(axis=1), np.inf
+    best: Chosen = np.isfinite(alone).argmax(axis=1)
+    shortest = np.inf
     for target in times[np.unique(np.linspace(0, len(times) - 1, _TARGETS).round().astype(int))]:
         meets = alone <= target
         chosen = np.where(meets.any(axis=1), meets.argmax(axis=1), alone.argmin(axis=1))

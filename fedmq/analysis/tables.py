@@ -161,7 +161,9 @@ def _transfers(title: str, subject: str, groups: dict[str, Group]) -> Table:
         ]
         for name, group in groups.items()
     ]
-    return Table(title, header, rows)
+    called = any(group.calls for group in groups.values())
+    note = "The bytes include the calls; the first two rates leave them out." * called
+    return Table(title, header, rows, note)
 
 
 def _devices(summary: Summary, names: list[str]) -> Table:

@@ -73,7 +73,7 @@ def _measure(
 
     hooks = [layer.register_forward_hook(count) for layer in part.eval().modules()]
     try:
-        with seeded(0), torch.enable_grad():  # type: ignore[no-untyped-call]
+        with seeded(0), torch.enable_grad():
             values = run(values)
     finally:
         for hook in hooks:

@@ -1,6 +1,6 @@
 """What a piece of work computes, counted in the multiply-accumulates of its layers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -54,6 +54,8 @@ class Meter:
         """`rehearsing` lets each loop compute its first batch only; see `Repeats`."""
         self.rehearsing = rehearsing
         self.counted: list[Cost] = []
+        self.went_back: bool | None = None
+        """Set it to False to learn whether a backward pass goes through what is counted."""
 
     def take(self) -> Cost:
         """All that has been counted since the last time."""
@@ -80,6 +82,8 @@ def metering() -> Iterator[None]:
     def count(layer: nn.Module, inputs: Any, outputs: Any) -> None:
         if (meter := _METER.get()) and (cost := cost_of(layer, inputs, outputs)):
             meter.counted.append(cost)
+            if meter.went_back is False and cost.trained and isinstance(outputs, Tensor):
+                outputs.register_hook(lambda _: setattr(meter, "went_back", True))  # type: ignore[no-untyped-call]
 
     with register_module_forward_hook(count):
         yield
@@ -88,7 +92,8 @@ def metering() -> Iterator[None]:
 def cost_of(layer: nn.Module, inputs: Any, outputs: Any) -> Cost | None:
     """Each entry of its own matrices is used once for each position. Other work is left out."""
     owner = layer.parameters() if isinstance(layer, nn.MultiheadAttention) else None
-    weights = sum(w.numel() for w in owner or layer._parameters.values() if _is_matrix(w))
+    own: Iterable[Tensor | None] = owner or layer._parameters.values()
+    weights = sum(weight.numel() for weight in own if weight is not None and weight.ndim > 1)
     values = outputs[0] if isinstance(outputs, tuple) and outputs else outputs
     looks_up = isinstance(layer, nn.Embedding | nn.EmbeddingBag)
     if looks_up or not (weights and isinstance(values, Tensor) and values.ndim and values.numel()):
@@ -102,10 +107,6 @@ def cost_of(layer: nn.Module, inputs: Any, outputs: Any) -> Cost | None:
     if values.requires_grad:
         return Cost(len(values), trained=PASSES_IN_A_STEP * weights * positions)
     return Cost(len(values), predicted=weights * positions)
-
-
-def _is_matrix(weight: Tensor | None) -> bool:
-    return weight is not None and weight.ndim > 1
 
 
 class Repeats:

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from dataclasses import replace
 from typing import Any, Protocol, TypeVar
+from weakref import WeakKeyDictionary
 
 from fedmq.algorithms import Reply
 from fedmq.blobs import Blob
@@ -190,10 +191,13 @@ def _plain(work: Work, size: int) -> int:
 class ServerQueue:
     """One of the server's threads. What a call is given shows what kind of work it is."""
 
+    _rehearsing = False
+
     def __init__(self, profile: ServerProfile) -> None:
         self._profile = profile
         self._turn = asyncio.Lock()
         self._checked_mb: list[float] = []
+        self._backward: WeakKeyDictionary[Serving, float] = WeakKeyDictionary()
         self._warned = False
 
     async def run(self, function: Callable[..., T], /, *arguments: Any) -> T:
@@ -211,8 +215,17 @@ class ServerQueue:
 
     def _compute(self, function: Callable[..., T], arguments: tuple[Any, ...]) -> tuple[T, float]:
         """An algorithm's work on the server. Also returns its multiply-accumulates."""
-        with Meter().running() as meter:
-            return function(*arguments), meter.take().total
+        with Meter(rehearsing=self._rehearsing).running() as meter:
+            meter.went_back = False if answers_a_call(function) else None
+            result, cost = function(*arguments), meter.take()
+        if not answers_a_call(function):
+            return result, cost.total
+        # U-shaped, one call has the forward pass and the job's next call the backward one.
+        serving = function.__self__  # type: ignore[attr-defined]
+        owed = self._backward.pop(serving, 0.0)
+        if not meter.went_back:
+            self._backward[serving] = cost.trained * (1 - 1 / PASSES_IN_A_STEP)
+        return result, owed + cost.total - self._backward.get(serving, 0.0)
 
     def _seconds(self, arguments: tuple[Any, ...]) -> float:
         profile, replies = self._profile, 0

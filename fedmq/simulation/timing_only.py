@@ -16,7 +16,6 @@ from fedmq.algorithms import average
 from fedmq.algorithms.splitting import joined_average
 from fedmq.blobs import Blob, digest_of
 from fedmq.files import write_atomically
-from fedmq.learning.costs import Meter
 from fedmq.learning.hardware import Seeded
 from fedmq.learning.payloads import Payload
 from fedmq.protocol.codec import Buffer
@@ -39,6 +38,8 @@ _OUTAGE_POLL_SECONDS = 0.5
 
 
 class LightQueue(ServerQueue):
+    _rehearsing = True
+
     def __init__(self, profile: ServerProfile, rehearsals: Rehearsals) -> None:
         super().__init__(profile)
         self._rehearsals = rehearsals
@@ -51,8 +52,7 @@ class LightQueue(ServerQueue):
             return rehearsals.replies[arguments[0].digest]
         if isinstance(function, Seeded) and function.function in (average, joined_average):
             arguments = (list(arguments[0])[:1],)  # Only the layout of the mean matters.
-        with Meter(rehearsing=True).running() as meter:
-            result, computed = function(*arguments), meter.take().total
+        result, computed = super()._compute(function, arguments)
         if answers_a_call(function):
             result = rehearsals.keep(result)
             rehearsals.served[result.digest] = computed

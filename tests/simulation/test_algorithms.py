@@ -86,6 +86,14 @@ def test_a_split_model_is_charged_to_the_device_and_the_server(tmp_path):
     assert phase(tmp_path, "serve") == approx([SAMPLES * back / 1e6] * 3, rel=1e-3)
 
 
+def test_u_shaped_the_backward_pass_is_charged_to_the_second_call(tmp_path):
+    simulate(tmp_path, FLEET, {**SMALL, "algorithm": "sl", "algorithm.u_shaped": True})
+    first, second, *_ = read_runs(tmp_path)[0].rounds[1].jobs[0].calls
+    forward = 16 * 2 * LAYERS[1] / 1e6
+    waits = [call.returned - call.arrived for call in (first, second)]
+    assert waits == approx([forward, 2 * forward], rel=1e-3)
+
+
 def test_scoring_on_a_device_takes_a_third_of_training(tmp_path):
     simulate(tmp_path, FLEET, {**SMALL, "partition.pooled": True, "rounds": 1})
     (run,) = read_runs(tmp_path)
