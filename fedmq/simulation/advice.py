@@ -9,7 +9,7 @@ from fedmq import config
 from fedmq.analysis.tables import Table
 from fedmq.analysis.text import ABSENT, number, size
 from fedmq.analysis.timeline import Job
-from fedmq.errors import InputError
+from fedmq.errors import FedmqError
 from fedmq.settings import Settings
 from fedmq.simulation.profile import Profile, built_in
 from fedmq.simulation.trials import Trial, try_out
@@ -120,7 +120,9 @@ class Advisor:
         rounds, name = trial.run.rounds[_SETTLING:], settings.algorithm.name
         if name in ("fedavg", "splitfed-v1"):
             borrowed = "" if self._profile.server.gflops else "; assumes a GPU server"
-            yield Remedy({"algorithm.name": "adaptive-split"}, f"the server sees labels{borrowed}")
+            yield Remedy(
+                {"algorithm.name": "adaptive-split"}, f"the server sees activations{borrowed}"
+            )
         yield Remedy({"fit_work": True}, "slow devices train less")
         ends = [job.end - one.start for one in rounds for job in one.jobs if job.done]
         deadline = float(f"{_ABOVE_MEDIAN * median(ends):.2g}")
@@ -146,7 +148,7 @@ class Advisor:
         trying(remedy.flags)
         try:
             self._predict(remedy)
-        except InputError:
+        except FedmqError:
             return  # It does not go with this run's algorithm, model or other settings.
 
     def _predict(self, remedy: Remedy) -> Trial:
