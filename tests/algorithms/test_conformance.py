@@ -2,6 +2,7 @@
 
 import json
 import random
+import sys
 
 import pytest
 
@@ -106,13 +107,24 @@ def test_a_simulation_learns_the_same_and_its_log_replays(tmp_path, undisturbed,
         assert ("call" in phases) == (named(CASES[case]["algorithm"]).family == "split learning")
 
 
+# An agent ends its worker after each run, and loading torch again would take most of the time.
+WARM_AGENT = """
+from device_agent.pool import WorkerPool
+from fedmq.cli import main
+
+WorkerPool.rest = lambda self: None
+main()
+"""
+
+
 @pytest.fixture(scope="module")
 def fleet(tmp_path_factory):
     rig = Rig(tmp_path_factory.mktemp("fleet"))
     try:
         broker = rig.any_broker()
         for name in ("pi-0", "pi-1"):
-            rig.agent(broker, name)
+            own = ["--id", name, "--broker", broker.url, "--state-dir", name, "--threads", 1]
+            rig.start([sys.executable, "-c", WARM_AGENT, "agent", *own, "--priority", "normal"])
         yield broker.url
     finally:
         rig.close()
