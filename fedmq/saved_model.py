@@ -20,11 +20,23 @@ def open_saved(path: Path, task: str | None) -> tuple[nn.Module, Task]:
     if path.is_dir():
         if task is None and (path / config.FILE_NAME).is_file():
             task = config.read_file(path / config.FILE_NAME).get("task")
+        if not (path / FILE_NAME).is_file():
+            _explain_a_run_without_one(path)
         path /= FILE_NAME
     if not path.is_file():
         raise InputError(f"There is no model at {path}.")
     with user_code.blaming(InputError):
         return open_model(path, task and check_reference(task))
+
+
+def _explain_a_run_without_one(folder: Path) -> None:
+    if several := sorted(folder.glob("models/*.safetensors")):
+        raise InputError(f"{folder} has several models; give one, such as {several[0]}.")
+    if (folder / "clients.json").is_file() and (folder / "summary.json").is_file():
+        raise InputError(
+            f"{folder} has no shared model, as its clients keep their own; give a device's "
+            "state folder."
+        )
 
 
 def read_as(task: Task, assignments: list[str]) -> Task:

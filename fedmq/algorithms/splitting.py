@@ -64,7 +64,8 @@ class Split(Algorithm):
             if not any(weight.requires_grad for weight in part.parameters()):
                 raise InputError(
                     f"A cut after {self.cut or default_cut(model)!r} leaves {side} nothing to "
-                    f"train; the stages with weights are {', '.join(weighted_stages(model))}."
+                    f"train; the stages with weights are {', '.join(weighted_stages(model))}"
+                    + (", and U-shaped, the last is the device's." if self.u_shaped else ".")
                 )
         return {"weights": task.weights(model)}
 
@@ -217,5 +218,7 @@ def _gradients(values: Any) -> list[Tensor]:
 
 
 def _backward(values: Any, gradients: list[Tensor]) -> None:
-    pairs = [pair for pair in zip(_floats(values), gradients, strict=True) if pair[0].requires_grad]
-    torch.autograd.backward([leaf for leaf, _ in pairs], [g.to(leaf) for leaf, g in pairs])
+    """From a sum with those gradients: handing them to torch makes it import its compiler."""
+    pairs = zip(_floats(values), gradients, strict=True)
+    terms = [(leaf * g.to(leaf).view_as(leaf)).sum() for leaf, g in pairs if leaf.requires_grad]
+    torch.autograd.backward(terms)

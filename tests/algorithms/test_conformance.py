@@ -78,10 +78,11 @@ def test_lost_messages_and_killed_processes_change_nothing(world, undisturbed, c
 
 
 @cases
-def test_a_run_goes_on_without_a_device(world, case):
+def test_a_compressed_run_goes_on_without_a_device(world, case):
     async def scene():
         world.start_agents(3)
-        server = world.start_server({**settings_of(case), "rounds": 2, "pin_clients": True})
+        lossy = {"rounds": 2, "pin_clients": True, "compress": "topk"}
+        server = world.start_server(settings_of(case) | lossy)
         await world.until((Call, Reply), round=1)
         if case != "centralised":
             await world.kill("pi-2")

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+import fedmq
 from device_agent import jobs
 from fedmq import config
 from fedmq.errors import InputError
@@ -130,3 +131,18 @@ def test_a_run_that_stops_between_evaluations_scores_its_last_model(world, algor
     assert earlier
     assert {line["accuracy"] for line in earlier} == {None}
     assert world.summary()["accuracy"] == last["accuracy"] > 0
+
+
+def test_a_tiers_model_loads_at_its_width_and_the_folder_says_which_to_give(world):
+    world.play(world.train({**RUN, "algorithm": "heterofl", "clients": 3}))
+
+    assert fedmq.load_model(world.out / "models" / "small.safetensors")[1].out_features == 26
+    with pytest.raises(InputError, match="has several models; give one"):
+        fedmq.load_model(world.out)
+
+
+def test_a_run_whose_clients_keep_their_models_says_where_they_are(world):
+    world.play(world.train({**RUN, "clients": 1}, 1))
+
+    with pytest.raises(InputError, match="give a device's state folder"):
+        fedmq.load_model(world.out)
