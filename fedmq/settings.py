@@ -15,7 +15,9 @@ from fedmq.transport.address import Address
 
 DEFAULT_ROUNDS = 10
 DEFAULT_DATASET = "fashion-mini"
-BENCHMARK_NAMES = (DEFAULT_DATASET, "fashion-mnist", "mnist", "cifar10", "cifar100")
+BENCHMARK_NAMES = (
+    DEFAULT_DATASET, "fashion-mnist", "mnist", "cifar10", "cifar100", "cinic10", "ag-news",
+)  # fmt: skip
 
 
 def _not_a_switch(value: Any) -> Any:
@@ -39,6 +41,7 @@ Whole = Annotated[int, BeforeValidator(_not_a_switch)]
 Number = Annotated[float, BeforeValidator(_not_a_switch)]
 Share = Annotated[Number, Field(ge=0)]
 Width = Annotated[Number, Field(gt=0, le=1)]
+TierWeights = Annotated[list[Annotated[Number, Field(gt=0)]], BeforeValidator(_one_for_each_tier)]
 Processor = Literal["auto", "cpu", "cuda"]
 
 

@@ -8,16 +8,18 @@ remembers belongs in that state.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, Protocol, TypeVar
+from typing import Any, ClassVar, Literal, Protocol, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 from torch import nn
 
 from fedmq.algorithms.device import Device
+from fedmq.algorithms.pace import Pace
 from fedmq.learning.batches import Batches
 from fedmq.learning.payloads import Payload, Weights
 from fedmq.learning.task import Task
 from fedmq.learning.tiers import Tier
+from fedmq.settings import Method
 
 T = TypeVar("T")
 
@@ -42,9 +44,14 @@ class Offer:
     expect: Payload | None = None
     """A reply is rejected unless it has the names, shapes and types of this example."""
     serve: Callable[[], Service] | None = None
-    """Called for each try at the job, once the device is at work. Only `gather` takes these."""
+    """Called for each try at the job, once the device is at work. Not for `Fleet.submit`."""
     repeatable: bool = True
     """False if the service changes what other jobs share, so that no stored reply will do."""
+    base: Payload | None = None
+    """The weights that the reply is a trained version of, laid out as they are in the reply.
+
+    With it, the runtime can correct for clients that took unequal numbers of steps.
+    """
 
 
 @dataclass(frozen=True)
@@ -61,6 +68,8 @@ class Reply:
     """Reads the payload. Call it inside `Fleet.compute`, in the step that got the reply."""
     served: Callable[[], Payload] = field(default=dict, repr=False)
     """Reads the result of the job's service, likewise."""
+    outline: Callable[[], Payload] | None = field(default=None, repr=False, kw_only=True)
+    """Like `load`, with each tensor left on disk as a `Stored`, to be read in parts."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +99,12 @@ class Fleet(Protocol):
 
     def tier(self, client: int) -> Tier: ...
 
+    def pace(self, client: int) -> Pace | None:
+        """Of the client's device, or of the typical device if it may go to any.
+
+        None until something has been measured, as after a resume.
+        """
+
     def sample(self) -> list[int]:
         """This round's `--per-round` clients, in order."""
 
@@ -98,6 +113,9 @@ class Fleet(Protocol):
 
         There is at least a quorum of them: with fewer, the runtime starts the step again.
         """
+
+    async def take_turn(self, client: int, offer: Offer) -> Reply | Missing:
+        """One job, awaited. The quorum is counted over all the turns of the step, at its end."""
 
     async def submit(self, client: int, offer: Offer) -> None:
         """Start a job whose end `next` returns, in this step or a later one."""
@@ -135,6 +153,10 @@ class Algorithm(BaseModel, ABC):
     """Settings of the run that the algorithm dictates."""
     model_variants: ClassVar[Mapping[str, str]] = {}
     """Built-in models that it takes in place of others."""
+
+    def settled(self, given: Method) -> Self:
+        """On the server: itself, with the defaults that depend on the run's other settings."""
+        return self
 
     def init(self, task: Task) -> Payload:
         """On the server: the state before round 1. Raises `InputError` for an unfit model."""

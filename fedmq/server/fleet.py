@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
-from fedmq.algorithms import Missing, Offer, Reply
+from fedmq.algorithms import Missing, Offer, Pace, Reply
 from fedmq.concurrency import now
 from fedmq.errors import FedmqError
 from fedmq.executors import Executor
@@ -25,7 +25,7 @@ from fedmq.server.clients import Clients
 from fedmq.server.dispatcher import Dispatcher
 from fedmq.server.jobs import Answer, Job, JobSpec, Setback
 from fedmq.server.observer import Observer
-from fedmq.server.offers import payload_of, write_offers
+from fedmq.server.offers import outline_of, payload_of, write_offers
 from fedmq.server.spool import Spool
 from fedmq.settings import Settings
 
@@ -97,6 +97,7 @@ class ServerFleet:
         self._failures_in_a_row = 0
         self._avoided: Collection[int] = ()
         self._draws = self._computations = 0
+        self._turns: list[Job] = []
 
     @property
     def clients(self) -> int:
@@ -111,11 +112,15 @@ class ServerFleet:
     def tier(self, client: int) -> Tier:
         return self._clients.tier(client, self.task)
 
+    def pace(self, client: int) -> Pace | None:
+        return self._dispatcher.pace(self._clients.home(client), self._clients.tiers.get(client))
+
     def begin(self, number: int, avoided: Collection[int] = ()) -> None:
         """Start a try at round `number`, sampling the `avoided` clients last."""
         began = self.tally.began if number == self.round else None
         self.round, self.tally = number, Tally(began)
         self._avoided, self._draws, self._computations = avoided, 0, 0
+        self._turns = []
 
     def checkpoint(self) -> FleetState:
         states = self._clients.states
@@ -158,12 +163,25 @@ class ServerFleet:
         jobs = await self._offer(offers)
         await self._wait(jobs)
         replies = [reply for job in jobs if isinstance(reply := self._consume(job), Reply)]
+        self._require_quorum(jobs)
+        return replies
+
+    async def take_turn(self, client: int, offer: Offer) -> Reply | Missing:
+        jobs = await self._offer({client: offer})
+        await self._wait(jobs)
+        self._turns += jobs
+        return self._consume(jobs[0])
+
+    def end_step(self) -> None:
+        if self._turns:
+            self._require_quorum(self._turns)
+
+    def _require_quorum(self, jobs: Sequence[Job]) -> None:
+        setbacks = [o for job in jobs if isinstance(o := job.outcome.result(), Setback)]
         # Rounded first, as 0.1 * 30 is a little over 3.
         needed = max(1, math.ceil(round(self._settings.fleet.quorum * len(jobs), 6)))
-        if len(replies) < needed:
-            outcomes = (job.outcome.result() for job in jobs)
-            raise BelowQuorum(len(replies), needed, [o for o in outcomes if isinstance(o, Setback)])
-        return replies
+        if (replies := len(jobs) - len(setbacks)) < needed:
+            raise BelowQuorum(replies, needed, setbacks)
 
     async def submit(self, client: int, offer: Offer) -> None:
         if offer.serve:
@@ -273,6 +291,5 @@ class ServerFleet:
             self._clients.states.advance(spec.client, outcome.state)
         counts = spec.round, outcome.samples, outcome.steps
         served = partial(payload_of, outcome.served) if outcome.served else dict
-        return Reply(
-            spec.client, outcome.device, *counts, partial(payload_of, outcome.blob), served
-        )
+        load, outline = partial(payload_of, outcome.blob), partial(outline_of, outcome.blob)
+        return Reply(spec.client, outcome.device, *counts, load, served, outline=outline)

@@ -33,6 +33,7 @@ class Plan:
         own = given.algorithm.reference and check_reference(given.algorithm.reference)
         file = TaskFile(user_code.load(task) if task else None)
         algorithm = build_algorithm(given.algorithm, user_code.load(own) if own else None)
+        algorithm = algorithm.settled(given)
         name = ":".join(filter(None, [own, given.algorithm.class_name])) or given.algorithm.name
         filled: dict[str, Any] = {
             "task": task,
@@ -41,7 +42,7 @@ class Plan:
         }
         filled["public_dataset"] = _public_dataset(given, filled["dataset"], algorithm)
         if filled["dataset"] in BENCHMARKS and not (given.model or file.build_model):
-            filled["model"] = "pi-cnn"
+            filled["model"] = "tiny-bert" if BENCHMARKS[filled["dataset"]].is_text else "pi-cnn"
         if (model := filled.get("model") or given.model or "") in algorithm.model_variants:
             filled["model"] = algorithm.model_variants[model]
         if algorithm.uses_tiers:
@@ -50,8 +51,12 @@ class Plan:
             filled["per_round"] = given.per_round or given.clients
         settings = given.model_copy(update={**filled, **algorithm.fixed_settings})
         _check_fit(settings, algorithm)
+        # Without defaults, so that a setting added to an algorithm changes no job's identity.
+        told = AlgorithmChoice(
+            name=name, **algorithm.model_dump(mode="json", exclude_defaults=True)
+        )
         recipe = Recipe(
-            method=settings.method,
+            method=settings.method.model_copy(update={"algorithm": told}),
             task_code=user_code.identify(task) if task else None,
             algorithm_code=user_code.identify(own) if own else None,
         )

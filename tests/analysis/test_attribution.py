@@ -6,9 +6,8 @@ import pytest
 from pytest import approx
 
 from device_agent import store
-from fedmq.algorithms import Offer
+from fedmq.algorithms import Offer, registry
 from fedmq.algorithms.echo import Echo
-from fedmq.algorithms.registry import ALGORITHMS
 from fedmq.analysis.findings import findings
 from fedmq.analysis.summary import Summary
 from fedmq.protocol.messages import Chunk, Failure, Progress, Reply, ServerStatus, Task
@@ -49,7 +48,7 @@ def check_found(stage, run, phase, seconds=DELAY):
 
 @pytest.mark.parametrize("ahead", [0, DAY])
 @pytest.mark.parametrize(
-    "phase", ["queue", "start", "data", "decode", "train", "encode", "save", "call"]
+    "phase", ["queue", "start", "data", "decode", "train", "encode", "save", "novel"]
 )
 def test_a_delay_on_the_device(stage, monkeypatch, phase, ahead):
     monkeypatch.setattr(store, "_DEAR_SECONDS", 0)  # So that even these quick jobs are saved.
@@ -219,7 +218,7 @@ class OneAtATime(Echo):
 
 
 def test_jobs_that_outlast_their_rounds(stage, monkeypatch):
-    monkeypatch.setitem(ALGORITHMS, "echo", OneAtATime)
+    monkeypatch.setattr(registry, "named", lambda _: OneAtATime)
     fleet = {"fast": Board({"train": 1}), "slow": Board({"train": 4}, clock_ahead=DAY)}
     run = stage.perform(fleet, clients=2, rounds=5)
     check_phases(run)
