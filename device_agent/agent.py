@@ -7,8 +7,10 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Any, NoReturn
 
-from device_agent.assignment import Assignment, Resources, digests_of
+from device_agent.assignment import Assignment
 from device_agent.host import Host
+from device_agent.inputs import digests_of
+from device_agent.resources import Resources
 from fedmq.concurrency import now, race, wait_for
 from fedmq.protocol.messages import (
     Chunk,
@@ -201,6 +203,7 @@ class Agent:
     def _forget_run(self) -> None:
         self._drop_job()
         self._saved = None
+        self.resources.store.views.clear()
         self.resources.store.keep_only(())
         self.resources.no_copy.clear()
 
@@ -240,7 +243,7 @@ class Agent:
                 self._job = None
                 self._announce()
             else:
-                self.resources.store.keep_only(digests_of(task))
+                self.resources.store.keep_only({*digests_of(task), *self.resources.store.views})
                 self._running = self.endpoint.background.start(job.run())
         self._job_began.set()
 

@@ -20,6 +20,7 @@ class Centralised(Algorithm):
         "per_round": 1,
         "alpha": None,
         "noisy_clients": 0,
+        "compress": "none",  # Adam's moments would not survive it.
     }
 
     async def step(self, state: Payload, fleet: Fleet) -> Payload:

@@ -62,7 +62,7 @@ class FedDF(Fusion, Algorithm):
             return self
         return self.model_copy(update={"across_tiers": bool(given.tiers.model_fields_set)})
 
-    def combine(self, teachers: Iterable[Teacher]) -> Tensor:
+    def ensemble(self, teachers: Iterable[Teacher]) -> Tensor:
         """The ensemble's logits. Each teacher is run as it is asked for."""
         return mean_by_tier(teachers, self.tier_weights)
 
@@ -75,7 +75,7 @@ class FedDF(Fusion, Algorithm):
         if fleet.round == 1:
             await fleet.compute(count_outputs, fleet)  # An unfit model is refused before it trains.
         models = {name: {"weights": kept["weights"]} for name, kept in state.items()}
-        offers = {name: Offer(shared=model, expect=model) for name, model in models.items()}
+        offers = {name: Offer(shared=m, expect=m, base=m) for name, m in models.items()}
         replies = await fleet.gather({c: offers[fleet.tier(c).name] for c in fleet.sample()})
         return await fleet.compute(self._fuse, state, replies, fleet)
 
@@ -108,7 +108,7 @@ class FedDF(Fusion, Algorithm):
         if (first := next(teachers, None)) is None:
             return None
         taught, rows = (
-            Taught(drawn, self.combine(chain([first], teachers))),
+            Taught(drawn, self.ensemble(chain([first], teachers))),
             torch.arange(len(drawn)),
         )
         checked = int(len(rows) * self.validation)

@@ -68,6 +68,8 @@ class Reply:
     """Reads the payload. Call it inside `Fleet.compute`, in the step that got the reply."""
     served: Callable[[], Payload] = field(default=dict, repr=False)
     """Reads the result of the job's service, likewise."""
+    offered: Callable[[], Payload] = field(default=dict, repr=False)
+    """Reads what the job was sent, likewise, which may be from an earlier step."""
     outline: Callable[[], Payload] | None = field(default=None, repr=False, kw_only=True)
     """Like `load`, with each tensor left on disk as a `Stored`, to be read in parts."""
 
@@ -106,7 +108,7 @@ class Fleet(Protocol):
         """
 
     def sample(self) -> list[int]:
-        """This round's `--per-round` clients, in order."""
+        """This round's `--per-round` clients in order, and then any that are over-selected."""
 
     async def gather(self, offers: Mapping[int, Offer]) -> list[Reply]:
         """Offer each client its job, and return the replies in client order.
@@ -116,6 +118,15 @@ class Fleet(Protocol):
 
     async def take_turn(self, client: int, offer: Offer) -> Reply | Missing:
         """One job, awaited. The quorum is counted over all the turns of the step, at its end."""
+
+    def vacancies(self) -> list[int]:
+        """The clients to submit jobs for, so that `--per-round` are under way.
+
+        They are drawn at random from those without one, on the devices that have the fewest.
+        """
+
+    def discard(self, reply: Reply, reason: str) -> None:
+        """Have the round's record list a reply that is not used as missing."""
 
     async def submit(self, client: int, offer: Offer) -> None:
         """Start a job whose end `next` returns, in this step or a later one."""
@@ -141,10 +152,14 @@ class Algorithm(BaseModel, ABC):
     needs_data: ClassVar[bool] = True
     keeps_state: ClassVar[bool] = False
     """Whether `device.state` lasts. Each client then stays on one device, and is scored there."""
+    scored_on_devices: ClassVar[bool] = False
+    """Whether clients are scored on their devices even so, as each makes a model of its own."""
     uses_tiers: ClassVar[bool] = False
     """Whether clients train models of unequal widths."""
     needs_width: ClassVar[bool] = False
     """Whether it makes no sense with a model that has one width only."""
+    moving_slices: ClassVar[bool] = False
+    """Whether a place in an offer holds other weights from job to job, so no error carries over."""
     public_on: ClassVar[Literal["server", "devices"] | None] = None
     """Who needs the public set. The server always has it if the devices do."""
     public_samples: ClassVar[int] = 1000
@@ -153,6 +168,11 @@ class Algorithm(BaseModel, ABC):
     """Settings of the run that the algorithm dictates."""
     model_variants: ClassVar[Mapping[str, str]] = {}
     """Built-in models that it takes in place of others."""
+
+    @property
+    def asynchronous(self) -> bool:
+        """Whether it steps by `submit` and `next`, so that no deadline applies."""
+        return False
 
     def settled(self, given: Method) -> Self:
         """On the server: itself, with the defaults that depend on the run's other settings."""

@@ -73,7 +73,7 @@ class Attempt:
                 self._sizes[blob["digest"]] = self._answer_bytes = blob["size"]
                 self._measured = seconds if isinstance(seconds, dict) else {}
                 self._reply_arrived, self._last_chunk = now, None
-                job.steps = report.get("steps", 0)
+                job.steps, job.work = report.get("steps", 0), report.get("work") or 1.0
                 self._enter("upload", sent)
 
     def returned(self, answer: Fields, now: float) -> None:

@@ -34,6 +34,7 @@ class Result(TypedDict, total=False):
     elapsed_s: Seconds
     accuracy: OnErrorOmit[Number]
     loss: OnErrorOmit[Number]
+    left_out: OnErrorOmit[list[Count]]
 
 
 class Fields(TypedDict, total=False):
@@ -59,6 +60,7 @@ class Fields(TypedDict, total=False):
     phase: OnErrorOmit[str]
     samples: OnErrorOmit[Count]
     steps: OnErrorOmit[Count]
+    work: OnErrorOmit[Seconds]
     bytes_down: OnErrorOmit[Count]
     blob: OnErrorOmit[Ref]
     seconds: OnErrorOmit[dict[str, Seconds] | Seconds]

@@ -56,6 +56,8 @@ class Job:
     tier: str | None = None
     samples: int = 0
     steps: int = 0
+    work: float = 1.0
+    """The multiple of the set epochs that it trained for."""
     retries: int = 0
     """Earlier tries at this job, on any device."""
     resent: int = 0
@@ -114,6 +116,8 @@ class Round:
     loss: float | None = None
     jobs: list[Job] = field(default_factory=list)
     """Each try at its training jobs."""
+    left_out: list[int] = field(default_factory=list)
+    """The clients that were chosen and whose updates were not used."""
     path: list[Span] = field(default_factory=list)
     """The critical path, which covers the round from start to end."""
     straggler: str | None = None

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fedmq.blobs import Blob
 from fedmq.learning import payloads
+from fedmq.learning.compression import unpack
 from fedmq.learning.payloads import Payload
 from fedmq.protocol.codec import map_leaves
 from fedmq.protocol.limits import ProtocolError
@@ -60,15 +61,25 @@ def check_reply(blob: Blob, layout: Any) -> list[dict[str, float | None]]:
     return [finite_scores(scores) for scores in envelope.epochs]
 
 
-def check_request(request: Blob | Payload) -> Payload:
-    """Blocks. A call's payload, or what serving calls has made, if it is a finite mapping."""
+def read_mapping(blob: Blob) -> Payload:
     try:
-        payload = payloads.load(request) if isinstance(request, Blob) else dict(request)
+        payload = payloads.load(blob)
     except ProtocolError as error:
         raise Rejected(str(error)) from None
     if not isinstance(payload, dict):
-        raise Rejected("it is not laid out as a call")
-    _check(payload, None, "")
+        raise Rejected("it is not laid out as a payload")
+    return payload
+
+
+def unpack_or_reject(payload: Payload, base: Payload | None, most_bytes: int) -> Payload:
+    try:
+        return unpack(payload, base, most_bytes)
+    except ProtocolError as error:
+        raise Rejected(str(error)) from None
+
+
+def check_finite(payload: Payload) -> Payload:
+    _check(dict(payload), None, "")
     return payload
 
 

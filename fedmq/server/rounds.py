@@ -209,6 +209,10 @@ class Rounds:
             bytes_up=tally.bytes_up,
             reported=tally.reported,
             missing=tally.missing,
+            deadline_s=tally.deadline and round(tally.deadline, 6),
+            target_s=tally.target and round(tally.target, 6),
+            work=tally.work or None,
+            cut_short=tally.cut_short or None,
             local_epochs=tally.local_epochs or None,
         )
 
@@ -217,10 +221,12 @@ class Rounds:
         progress = self.progress.model_copy(update={"record": record, "fleet": fleet})
 
         def save() -> None:
-            self.folder.spool.secure(fleet.submitted)
+            self.folder.spool.secure(fleet.refs())
             self.folder.checkpoints.save(Checkpoint(progress, state))
             # The checkpoint before is kept to fall back on, and so is what it refers to.
-            self.folder.spool.keep_only([*fleet.submitted, *earlier.submitted])
+            self.folder.spool.keep_only(
+                [*fleet.submitted, *earlier.submitted], [*fleet.refs(), *earlier.refs()]
+            )
 
         await self.fleet.compute(save)
         self.progress = progress

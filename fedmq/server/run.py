@@ -23,7 +23,7 @@ from fedmq.server.hub import Hub
 from fedmq.server.observer import Observer, Round
 from fedmq.server.plan import Plan
 from fedmq.server.run_folder import RunFolder, Status, Summary
-from fedmq.server.standings import best_rounds
+from fedmq.server.standings import best_rounds, left_out
 from fedmq.server.start import Start
 from fedmq.settings import Settings
 from fedmq.transport.bus import Bus
@@ -87,7 +87,7 @@ class Run:
         with seeded(derive_seed(self.settings.seed, "data")):
             corpus = self._corpus = read_corpus(plan, downloading)
             if not self.evaluates:
-                corpus.test, corpus.scored_on_devices = None, False
+                corpus.test = None
             shape_is_known = not (self.settings.data.private and self.settings.dataset)
             if plan.algorithm.needs_data and shape_is_known and not self._resumed:
                 self._start = Start.of(corpus.task)
@@ -176,7 +176,9 @@ class Run:
             if federation:
                 checkpoint = self._folder.checkpoints.load(number)
                 models = files_of(self.plan.algorithm, federation.task, checkpoint)
-                digest = self._folder.write_models(models, checkpoint.progress.fleet.states)
+                personal = self.plan.algorithm.keeps_state
+                states = checkpoint.progress.fleet.states if personal else {}
+                digest = self._folder.write_models(models, states)
         except Exception:
             if status == "finished":
                 raise
@@ -188,6 +190,7 @@ class Run:
             metrics=last.metrics if last else None,
             tiers=last.tiers if last else None,
             best=best_rounds(records),
+            left_out=left_out(records),
             elapsed_s=last.elapsed_s if last else 0.0,
             model_sha256=digest,
             delivered=federation.delivered if federation else None,

@@ -94,7 +94,7 @@ def _rounded(**values: Any) -> dict[str, Any]:
 def _device(jobs: list[Job], link: str, mbit: float | None, epochs: int) -> DeviceProfile:
     first, trainings = jobs[0], _training(jobs)
     usual = trainings[1:] or trainings
-    paces = [_spent(job, "train") / (job.samples * epochs) for job in usual if job.steps]
+    paces = [_spent(job, "train") / (job.samples * epochs * job.work) for job in usual if job.steps]
     pace = fmean(paces) if paces else 0.0
     by_size = _BY_SIZE if pace else (*_BY_SIZE, "train")
     per_mb = median(_spent(j, *by_size) * MB / max(j.bytes_down + j.bytes_up, 1) for j in usual)

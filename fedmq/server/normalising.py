@@ -1,0 +1,83 @@
+"""Updates made comparable where clients have taken unequal numbers of steps.
+
+Wang et al., "Tackling the Objective Inconsistency Problem in Heterogeneous Federated
+Optimization" (FedNova), 2020. Each update is divided by the length of its local training and
+multiplied by the mean length, weighted by samples. The usual mean of these is FedNova's step.
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from fedmq.algorithms import Reply
+from fedmq.learning.payloads import Payload, Stored
+from fedmq.learning.statistics import is_statistic
+
+# The rule takes an update to grow in step with its length. A few noisy steps do not, and would
+# swamp the mean if they were stretched without limit.
+_LONGEST_STRETCH = 4.0
+
+
+def normalised(
+    replies: Sequence[Reply],
+    bases: Mapping[int, Payload],
+    buffers: Collection[str],
+    momentum: float,
+) -> list[Reply]:
+    """`bases` is by client. A reply without one, or without a step, stays as it is."""
+    trained = [reply for reply in replies if reply.steps and reply.client in bases]
+    lengths = {reply.client: _length(reply.steps, momentum) for reply in trained}
+    if len(set(lengths.values())) < 2:
+        return list(replies)
+    mean = sum(r.samples * lengths[r.client] for r in trained) / sum(r.samples for r in trained)
+
+    def scaled(reply: Reply) -> Reply:
+        factor = min(mean / lengths[reply.client], _LONGEST_STRETCH)
+        scale = _Scaling(bases[reply.client], factor, buffers).of
+        outline = reply.outline and partial(scale, reply.outline)
+        return replace(reply, load=partial(scale, reply.load), outline=outline)
+
+    return [scaled(reply) if reply.client in lengths else reply for reply in replies]
+
+
+def _length(steps: int, momentum: float) -> float:
+    """The summed weights of the gradients in an update, as momentum applies each many times."""
+    return (steps - momentum * (1 - momentum**steps) / (1 - momentum)) / (1 - momentum)
+
+
+@dataclass(frozen=True)
+class _Scaling:
+    base: Payload
+    factor: float
+    buffers: Collection[str]
+
+    def of(self, read: Callable[[], Payload]) -> Payload:
+        payload: Payload = self._scale(read(), self.base, "")
+        return payload
+
+    def _scale(self, value: Any, start: Any, name: str) -> Any:
+        if isinstance(value, dict) and isinstance(start, Mapping):
+            return {key: self._scale(item, start.get(key), key) for key, item in value.items()}
+        if isinstance(value, list) and isinstance(start, list) and len(value) == len(start):
+            return [self._scale(*pair, name) for pair in zip(value, start, strict=True)]
+        if is_statistic(name, start, self.buffers) or getattr(value, "shape", None) != start.shape:
+            return value
+        if isinstance(value, Stored):
+            return _ScaledInParts(**vars(value), base=start, factor=self.factor)
+        return _stretched(value, start, self.factor)
+
+
+@dataclass(frozen=True)
+class _ScaledInParts(Stored):
+    base: Tensor
+    factor: float
+
+    def read(self, start: int, stop: int) -> Tensor:
+        return _stretched(super().read(start, stop), self.base.flatten()[start:stop], self.factor)
+
+
+def _stretched(value: Tensor, start: Tensor, factor: float) -> Tensor:
+    return value.sub_(start).mul_(factor).add_(start)
