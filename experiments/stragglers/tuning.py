@@ -13,10 +13,11 @@ from fedmq.learning import datasets
 SEED = 100
 HELD_OUT = 5000
 LONGEST_MINUTES = 50
+PATIENCE = 20
 # From this share of the leader's time, a trial may be this far below the leader's accuracy.
 ALLOWED_LAG = {0.25: 0.08, 0.5: 0.02}
 # Samples a second, relative to the profile's batch of 16, as batch_speed.py measures them.
-BATCH_SPEED = {16: 1}
+BATCH_SPEED = {8: 0.72, 16: 1, 32: 1.15, 64: 1.17}
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ def race(name, grid, data_dir, work):
         label = "_".join(f"{key.rpartition('.')[2]}={value}" for key, value in settings.items())
         curve = Simulation("wifi-baseline.toml", str(profile), fixed | settings).run(
             work / f"tune-{name}_{label}",
-            lambda curve, leader=leader: leader and is_beaten(curve, leader.curve),
+            lambda curve, leader=leader: has_stalled(curve) or is_beaten(curve, leader),
         )
         trials.append(Trial(settings, curve))
     return trials
@@ -51,9 +52,15 @@ def fastest(trials):
     return min(arrived, key=lambda trial: trial.curve.minutes_to(TARGET), default=None)
 
 
-def is_beaten(curve, leader):
-    if not curve.points:
+def has_stalled(curve):
+    accuracies = [accuracy for _, accuracy in curve.points]
+    return max(accuracies[:-PATIENCE], default=0) > max(accuracies[-PATIENCE:], default=0)
+
+
+def is_beaten(curve, leading_trial):
+    if not (curve.points and leading_trial):
         return False
+    leader = leading_trial.curve
     minutes, best = curve.points[-1][0], max(accuracy for _, accuracy in curve.points)
     share = minutes / leader.minutes_to(TARGET)
     lag = np.interp(minutes, *zip((0, 0), *leader.points, strict=True)) - best
