@@ -28,7 +28,7 @@ class LGFedAvg(Layerwise):
         default=None,
         gt=0,
         le=1,
-        description="By default 1; on allconv, as in the survey, the narrowest tier's.",
+        description="By default the widest tier's; on allconv, as in the survey, the narrowest's.",
     )
 
     def divide(self, model: nn.Module) -> tuple[Segment, Segment]:
@@ -39,7 +39,7 @@ class LGFedAvg(Layerwise):
         tiers = task.method.tiers
         dealt = (width for width, share in zip(tiers.widths, tiers.shares, strict=True) if share)
         # Where the head is one small layer, narrowing it saves little and starves every tier.
-        head_width = self.head_width or (min(dealt) if task.method.model == "allconv" else 1)
+        head_width = self.head_width or (min if task.method.model == "allconv" else max)(dealt)
         return task.model(
             width=tier.width, head_width=None if head_width == tier.width else head_width
         )

@@ -60,6 +60,7 @@ class Fields(TypedDict, total=False):
     phase: OnErrorOmit[str]
     samples: OnErrorOmit[Count]
     steps: OnErrorOmit[Count]
+    trained: OnErrorOmit[Count]
     work: OnErrorOmit[Seconds]
     bytes_down: OnErrorOmit[Count]
     blob: OnErrorOmit[Ref]

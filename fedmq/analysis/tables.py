@@ -19,7 +19,7 @@ _MOST_ROWS = 20
 _MAIN_PHASES = ("download", "train", "upload")
 _WITH_CALLS = ("download", *IN_STEPS, "upload")
 _WORDS = {"Device", "Link", "Phase", "Straggler", "Late in", "Runs of", "Job", "Progress", "Kind"}
-_WORDS |= {"State", "Board", "Versions", "Labels", "Tier"}
+_WORDS |= {"State", "Board", "Versions", "Labels", "Tier", "Flags", "Price"}
 _NO_LIMIT = 1000
 
 
@@ -161,7 +161,9 @@ def _transfers(title: str, subject: str, groups: dict[str, Group]) -> Table:
         ]
         for name, group in groups.items()
     ]
-    return Table(title, header, rows)
+    called = any(group.calls for group in groups.values())
+    note = "The bytes include the calls; the first two rates leave them out." * called
+    return Table(title, header, rows, note)
 
 
 def _devices(summary: Summary, names: list[str]) -> Table:

@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fedmq.learning.batches import Batches
+from fedmq.learning.batches import Batches, Rows
 from fedmq.learning.costs import Cost, cost_of
 from fedmq.learning.hardware import seeded
-from fedmq.learning.own_data import Rows
 from fedmq.learning.segments import stages_of
 from fedmq.learning.task import Task
 from fedmq.learning.training import Tick, first_input, fit
@@ -73,7 +72,7 @@ def _measure(
 
     hooks = [layer.register_forward_hook(count) for layer in part.eval().modules()]
     try:
-        with seeded(0), torch.enable_grad():  # type: ignore[no-untyped-call]
+        with seeded(0), torch.enable_grad():
             values = run(values)
     finally:
         for hook in hooks:

@@ -43,7 +43,7 @@ def test_lg_fedavg_that_shares_nothing_is_private_training(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("algorithm", "parameters"), [("lg-fedavg", 140), ("fedper", 108_736), ("fedrecon", 108_736)]
+    ("algorithm", "parameters"), [("lg-fedavg", 650), ("fedper", 108_736), ("fedrecon", 108_736)]
 )
 def test_only_the_shared_part_travels(tmp_path, algorithm, parameters):
     world = run(tmp_path, algorithm, devices=1)

@@ -37,7 +37,7 @@ VIRTUAL_SECONDS = 7200
 class Workers(InlineWorkers):
     """Counts the training that it finishes, and lets a test meddle with it."""
 
-    def __init__(self, world, name, meddle, meddle_with_call, **speed):
+    def __init__(self, world, name, meddle, meddle_with_call=None, **speed):
         super().__init__(**speed)
         self.world, self.name, self.meddle = world, name, meddle
         self.meddle_with_call = meddle_with_call
