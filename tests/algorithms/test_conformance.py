@@ -2,6 +2,7 @@
 
 import json
 import random
+import sys
 
 import pytest
 
@@ -77,10 +78,11 @@ def test_lost_messages_and_killed_processes_change_nothing(world, undisturbed, c
 
 
 @cases
-def test_a_run_goes_on_without_a_device(world, case):
+def test_a_compressed_run_goes_on_without_a_device(world, case):
     async def scene():
         world.start_agents(3)
-        server = world.start_server({**settings_of(case), "rounds": 2, "pin_clients": True})
+        lossy = {"rounds": 2, "pin_clients": True, "compress": "topk"}
+        server = world.start_server(settings_of(case) | lossy)
         await world.until((Call, Reply), round=1)
         if case != "centralised":
             await world.kill("pi-2")
@@ -106,13 +108,24 @@ def test_a_simulation_learns_the_same_and_its_log_replays(tmp_path, undisturbed,
         assert ("call" in phases) == (named(CASES[case]["algorithm"]).family == "split learning")
 
 
+# An agent ends its worker after each run, and loading torch again would take most of the time.
+WARM_AGENT = """
+from device_agent.pool import WorkerPool
+from fedmq.cli import main
+
+WorkerPool.rest = lambda self: None
+main()
+"""
+
+
 @pytest.fixture(scope="module")
 def fleet(tmp_path_factory):
     rig = Rig(tmp_path_factory.mktemp("fleet"))
     try:
         broker = rig.any_broker()
         for name in ("pi-0", "pi-1"):
-            rig.agent(broker, name)
+            own = ["--id", name, "--broker", broker.url, "--state-dir", name, "--threads", 1]
+            rig.start([sys.executable, "-c", WARM_AGENT, "agent", *own, "--priority", "normal"])
         yield broker.url
     finally:
         rig.close()
