@@ -3,17 +3,21 @@
 Finished simulations are kept in the work folder, so the command goes on where it was stopped.
 """
 
+import json
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
+from statistics import fmean
 
 import click
 import tuning
 from plot import draw
-from simulations import HERE, TARGET, Simulation
+from simulations import HERE, TARGET, Simulation, read_curve
 
 BASELINE, TUNED, RECOMMENDED = "wifi-baseline.toml", "wifi-tuned.toml", "wifi-recommended.toml"
 SLOW_FLEET = str(HERE / "pi3b-wifi-slow-fifth.toml")
 LONG_MINUTES = 50
+SCORED_AT = (25, LONG_MINUTES)
 GIVE_UP_MINUTES = 120
 NETWORK_REMEDIES = {"compress": "int8", "fit_work": True, "fleet.spread_clients": True}
 
@@ -34,19 +38,21 @@ class Row:
 
 ROWS = [
     Row("study-e1", "The study's settings, E = 1", BASELINE, minutes=LONG_MINUTES),
-    Row("study-e10", "The study's settings, E = 10", BASELINE, {"epochs": 10}),
+    # A fifth round would end after E = 1 has reached the target.
+    Row("study-e10", "The study's settings, E = 10", BASELINE, {"epochs": 10, "rounds": 4}),
     Row("tuned", "Tuned FedAvg", TUNED, minutes=LONG_MINUTES),
     Row("int8", "+ int8", TUNED, {"compress": "int8"}, on_slow_fleet=False),
     Row("network", "+ spread clients, fitted work", TUNED, NETWORK_REMEDIES, on_slow_fleet=False),
     Row(
         "recommended",
-        "+ SGD, server momentum: recommended",
+        "+ SGD, server momentum, E = 1: recommended",
         RECOMMENDED,
         {"evaluation.every": 2},
         minutes=LONG_MINUTES,
         timing_matters=True,
     ),
 ]
+STUDY_INT8 = Row("study-int8", "", BASELINE, {"compress": "int8", "rounds": 15})
 
 
 @dataclass(frozen=True)
@@ -77,3 +83,111 @@ class Benchmark:
         if self.data_dir:
             settings["data_dir"] = str(self.data_dir)
         return Simulation(row.file, SLOW_FLEET if slow else "pi3b-wifi", settings, timing_only)
+
+
+def table(header, lines):
+    rule = "|---|" + "--:|" * (len(header) - 1)
+    head, *body = ("| " + " | ".join(map(str, line)) + " |" for line in [header, *lines])
+    return "\n".join([head, rule, *body])
+
+
+def arrival(curve):
+    minutes = curve.minutes_to(TARGET)
+    return f"{minutes:.1f}" if minutes else f"over {curve.minutes:.1f}"
+
+
+def summary_line(label, curves, slow_curves):
+    """Minutes are given for each seed, and the rest for seed 0."""
+    first = curves[0]
+    later = first.until(TARGET).rounds[1:]
+    return [
+        label,
+        f"{fmean(record['seconds'] for record in later):.1f}",
+        f"{fmean(record['bytes_down'] + record['bytes_up'] for record in later) / 1e6:.1f}",
+        len(later) + 1 if first.minutes_to(TARGET) else "",
+        ", ".join(map(arrival, curves)),
+        *(f"{first.accuracy_at(at):.1%}" if first.minutes >= at else "" for at in SCORED_AT),
+        ", ".join(map(arrival, slow_curves)),
+    ]
+
+
+def tuning_table(benchmark):
+    lines = [
+        [
+            name,
+            ", ".join(f"`{key}={value}`" for key, value in trial.settings.items()),
+            len(trial.curve.rounds),
+            f"{max(accuracy for _, accuracy in trial.curve.points):.1%}",
+            arrival(trial.curve),
+        ]
+        for name, grid in tuning.read_grids().items()
+        for trial in tuning.race(name, grid, benchmark.data_dir, benchmark.work)
+    ]
+    return table(["Grid", "Settings", "Rounds", "Best accuracy", "Minutes to 55%"], lines)
+
+
+def compression_line(lossless, packed):
+    pairs = list(zip(lossless.rounds, packed.rounds, strict=False))
+    before, after = (
+        sum(record["bytes_down"] + record["bytes_up"] for record in side[1:])
+        for side in zip(*pairs, strict=True)
+    )
+    gaps = [100 * (lossy["accuracy"] - exact["accuracy"]) for exact, lossy in pairs]
+    return (
+        f"From round 2, int8 sends {before / after:.2f} times fewer bytes. After round {len(gaps)} "
+        f"it is {gaps[-1]:+.1f} points from lossless, and never beyond {max(map(abs, gaps)):.1f}."
+    )
+
+
+def slow_clients_line(folder):
+    homes = json.loads((folder / "clients.json").read_text())["devices"]
+    slow = [client for client, device in homes.items() if device.startswith("slow")]
+    rounds = read_curve(folder).rounds
+    shares = [[r["work"][client] for r in rounds[1:] if client in r["work"]] for client in slow]
+    return (
+        f"Each of the {len(slow)} clients on slow devices trained in {min(map(len, shares))} to "
+        f"{max(map(len, shares))} of the {len(rounds) - 1} rounds after the first, for "
+        f"{fmean(chain(*shares)):.2f} epochs on average; "
+        f"{sum(len(record['missing']) for record in rounds)} replies were left out."
+    )
+
+
+@click.command(help=__doc__)
+@click.option("--data-dir", type=click.Path(path_type=Path), help="Where CIFAR-10 is.")
+@click.option("--work", type=click.Path(path_type=Path), default="runs/stragglers")
+@click.option("--seeds", type=click.IntRange(1), help="For every row, not as many as in the docs.")
+@click.option("--tune", is_flag=True, help="First race the settings in grid.toml.")
+@click.option("--plot", type=click.Path(path_type=Path), help="By default in the work folder.")
+def main(data_dir, work, seeds, tune, plot):
+    work.mkdir(parents=True, exist_ok=True)
+    benchmark = Benchmark(data_dir and data_dir.absolute(), work.absolute())
+    if tune:
+        print(tuning_table(benchmark), end="\n\n", flush=True)
+    lines, even, uneven = [], {}, {}
+    for row in ROWS:
+        numbers = range(seeds or row.seeds)
+        curves = [benchmark.train(row, seed) for seed in numbers]
+        slow_numbers = range(seeds or 1) if row.timing_matters else numbers
+        slow = [benchmark.on_slow_fleet(row, seed) for seed in slow_numbers if row.on_slow_fleet]
+        lines.append(summary_line(row.label, curves, slow))
+        even[row.label] = curves[0]
+        if slow:
+            uneven[row.label] = slow[0]
+    rows = {row.key: row for row in ROWS}
+    for row in rows["study-e1"], rows["tuned"]:
+        free = [benchmark.retime(row, seed, "free", pin_clients=False) for seed in range(row.seeds)]
+        slow = benchmark.retime(row, 0, "free-slow", slow=True, pin_clients=False)
+        lines.append(summary_line(f"{row.label}, not pinned", free, [slow]))
+    header = ["Settings", "Round, s", "Round, MB", "Rounds to 55%", "Minutes to 55%"]
+    header += [*(f"At {minutes} min" for minutes in SCORED_AT), "Minutes, a fifth slow"]
+    print(table(header, lines), end="\n\n")
+    for lossless, packed in (rows["study-e1"], STUDY_INT8), (rows["tuned"], rows["int8"]):
+        curves = benchmark.train(lossless, 0), benchmark.train(packed, 0)
+        print(f"{lossless.label}. {compression_line(*curves)}")
+    print(slow_clients_line(work / "recommended-seed0-slow"))
+    panels = {"20 Pis on Wi-Fi": even, "Four of them five times slower": uneven}
+    draw(panels, plot or work / "time-to-accuracy.png")
+
+
+if __name__ == "__main__":
+    main()

@@ -4,9 +4,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 from simulations import TARGET
 
+_COLOURS = ("#7f7f7f", "#c0c0c0", "#1f78b4", "#8ec1e0", "#33a02c", "#e6550d")
 
-def draw(panels, colours, path):
+
+def draw(panels, path):
     """`panels` has, by title, the curves by label."""
+    colours = dict(zip(next(iter(panels.values())), _COLOURS, strict=False))
     figure = Figure(figsize=(10, 4.4), layout="constrained")
     all_axes = figure.subplots(1, len(panels), sharey=True)
     for axes, (title, curves) in zip(all_axes, panels.items(), strict=True):

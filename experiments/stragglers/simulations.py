@@ -30,6 +30,10 @@ class Curve:
     def minutes_to(self, target):
         return next((minutes for minutes, accuracy in self.points if accuracy >= target), None)
 
+    def until(self, target):
+        end = self.minutes_to(target) or self.minutes
+        return Curve([record for record in self.rounds if record["elapsed_s"] / 60 <= end])
+
     def accuracy_at(self, limit):
         """That of the last evaluation by then."""
         return [0, *(accuracy for minutes, accuracy in self.points if minutes <= limit)][-1]
@@ -55,7 +59,7 @@ class Simulation:
         return words + ["--timing-only"] * self.timing_only
 
     def run(self, out, enough=lambda _: False):
-        """The curve in `out` if it is finished. A simulation cannot resume, so else from the start."""
+        """A run that was interrupted starts again, since a simulation cannot resume."""
         if not is_finished(out):
             print(f"Simulating {out.name}", file=sys.stderr, flush=True)
             shutil.rmtree(out, ignore_errors=True)

@@ -59,11 +59,15 @@ def main():
         swarm = Path(__file__).parents[1] / "benchmarks" / "swarm.py"
         bench.start(sys.executable, swarm, f"mqtt://127.0.0.1:{agents_port}", DEVICES)
         for codec in ("none", "int8"):
-            settings = [*echo(DEVICES, ROUNDS), "--compress", codec]
+            # Echo's change is a constant, which would deflate to nothing.
+            packing = ["--compress", codec, "--set", "compression.deflate=false"]
+            settings = [*echo(DEVICES, ROUNDS), *packing]
             real, megabytes = later_rounds(bench, bench.server(*settings))
             simulation = bench.train("simulate", "--profile", "pi3b-wifi", *settings)
             simulated, _ = later_rounds(bench, simulation)
-            figures = f"{megabytes:.1f} | {real:.2f} | {simulated:.2f} | {simulated / real - 1:+.1%}"
+            figures = (
+                f"{megabytes:.1f} | {real:.2f} | {simulated:.2f} | {simulated / real - 1:+.1%}"
+            )
             print(f"| {codec} | {figures} |", flush=True)
 
 
