@@ -16,8 +16,7 @@ from simulations import HERE, TARGET, Simulation, read_curve
 
 BASELINE, TUNED, RECOMMENDED = "wifi-baseline.toml", "wifi-tuned.toml", "wifi-recommended.toml"
 SLOW_FLEET = str(HERE / "pi3b-wifi-slow-fifth.toml")
-LONG_MINUTES = 50
-SCORED_AT = (25, LONG_MINUTES)
+LONG_MINUTES = 30
 GIVE_UP_MINUTES = 120
 NETWORK_REMEDIES = {"compress": "int8", "fit_work": True, "fleet.spread_clients": True}
 
@@ -28,7 +27,6 @@ class Row:
     label: str
     file: str
     settings: dict = field(default_factory=dict)
-    seeds: int = 1
     minutes: float = 0
     """Seed 0 lasts this long even if it reaches the target sooner."""
     timing_matters: bool = False
@@ -38,8 +36,7 @@ class Row:
 
 ROWS = [
     Row("study-e1", "The study's settings, E = 1", BASELINE, minutes=LONG_MINUTES),
-    # A fifth round would end after E = 1 has reached the target.
-    Row("study-e10", "The study's settings, E = 10", BASELINE, {"epochs": 10, "rounds": 4}),
+    Row("study-e10", "The study's settings, E = 10", BASELINE, {"epochs": 10}),
     Row("tuned", "Tuned FedAvg", TUNED, minutes=LONG_MINUTES),
     Row("int8", "+ int8", TUNED, {"compress": "int8"}, on_slow_fleet=False),
     Row("network", "+ spread clients, fitted work", TUNED, NETWORK_REMEDIES, on_slow_fleet=False),
@@ -106,7 +103,7 @@ def summary_line(label, curves, slow_curves):
         f"{fmean(record['bytes_down'] + record['bytes_up'] for record in later) / 1e6:.1f}",
         len(later) + 1 if first.minutes_to(TARGET) else "",
         ", ".join(map(arrival, curves)),
-        *(f"{first.accuracy_at(at):.1%}" if first.minutes >= at else "" for at in SCORED_AT),
+        f"{first.accuracy_at(LONG_MINUTES):.1%}" if first.minutes >= LONG_MINUTES else "",
         ", ".join(map(arrival, slow_curves)),
     ]
 
@@ -155,7 +152,7 @@ def slow_clients_line(folder):
 @click.command(help=__doc__)
 @click.option("--data-dir", type=click.Path(path_type=Path), help="Where CIFAR-10 is.")
 @click.option("--work", type=click.Path(path_type=Path), default="runs/stragglers")
-@click.option("--seeds", type=click.IntRange(1), help="For every row, not as many as in the docs.")
+@click.option("--seeds", type=click.IntRange(1), default=1, show_default=True)
 @click.option("--tune", is_flag=True, help="First race the settings in grid.toml.")
 @click.option("--plot", type=click.Path(path_type=Path), help="By default in the work folder.")
 def main(data_dir, work, seeds, tune, plot):
@@ -165,21 +162,22 @@ def main(data_dir, work, seeds, tune, plot):
         print(tuning_table(benchmark), end="\n\n", flush=True)
     lines, even, uneven = [], {}, {}
     for row in ROWS:
-        numbers = range(seeds or row.seeds)
-        curves = [benchmark.train(row, seed) for seed in numbers]
-        slow_numbers = range(seeds or 1) if row.timing_matters else numbers
-        slow = [benchmark.on_slow_fleet(row, seed) for seed in slow_numbers if row.on_slow_fleet]
+        curves = [benchmark.train(row, seed) for seed in range(seeds)]
+        slow = [benchmark.on_slow_fleet(row, seed) for seed in range(seeds) if row.on_slow_fleet]
         lines.append(summary_line(row.label, curves, slow))
         even[row.label] = curves[0]
         if slow:
             uneven[row.label] = slow[0]
     rows = {row.key: row for row in ROWS}
     for row in rows["study-e1"], rows["tuned"]:
-        free = [benchmark.retime(row, seed, "free", pin_clients=False) for seed in range(row.seeds)]
-        slow = benchmark.retime(row, 0, "free-slow", slow=True, pin_clients=False)
-        lines.append(summary_line(f"{row.label}, not pinned", free, [slow]))
+        free = [benchmark.retime(row, seed, "free", pin_clients=False) for seed in range(seeds)]
+        slow = [
+            benchmark.retime(row, seed, "free-slow", slow=True, pin_clients=False)
+            for seed in range(seeds)
+        ]
+        lines.append(summary_line(f"{row.label}, not pinned", free, slow))
     header = ["Settings", "Round, s", "Round, MB", "Rounds to 55%", "Minutes to 55%"]
-    header += [*(f"At {minutes} min" for minutes in SCORED_AT), "Minutes, a fifth slow"]
+    header += [f"At {LONG_MINUTES} min", "Minutes, a fifth slow"]
     print(table(header, lines), end="\n\n")
     for lossless, packed in (rows["study-e1"], STUDY_INT8), (rows["tuned"], rows["int8"]):
         curves = benchmark.train(lossless, 0), benchmark.train(packed, 0)
