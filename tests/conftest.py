@@ -1,6 +1,7 @@
 import functools
 import gc
 import io
+import logging
 import os
 from pathlib import Path
 
@@ -39,3 +40,12 @@ def _unpack_the_sample_once():
             idx, "_open", lambda f: io.BytesIO(content(f)) if f.parent == packaged else open_file(f)
         )
         yield
+
+
+@pytest.fixture(autouse=True)
+def _logging_as_in_a_library():
+    """A command that ran in this process has taken the loggers for its terminal."""
+    for name in ("fedmq", "device_agent"):
+        logger = logging.getLogger(name)
+        logger.handlers, logger.propagate = [], True
+        logger.setLevel(logging.NOTSET)

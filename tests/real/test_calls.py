@@ -1,3 +1,4 @@
+import os
 import signal
 
 from fedmq.protocol.messages import Call
@@ -15,7 +16,8 @@ def test_jobs_that_wait_for_calls_share_a_worker_and_keep_their_own_random_numbe
     assert callers != sorted(callers, key=callers.index), "the devices' calls should interleave"
 
     agent = rig.agent(broker, "alone")
-    server = rig.server(broker, *SPLIT)
+    # The server trains too, and in `run` it has one thread.
+    server = rig.server(broker, *SPLIT, env=os.environ | {"OMP_NUM_THREADS": "1"})
     watcher.expect(Call, "alone", number=2)
     (worker,) = agent.children()
     worker.send_signal(signal.SIGKILL)
