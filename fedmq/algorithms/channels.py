@@ -20,7 +20,7 @@ from fedmq.algorithms.slices import Layout, Sliced, plan_of
 from fedmq.errors import InputError
 from fedmq.learning.hardware import seeded
 from fedmq.learning.task import Task, whole
-from fedmq.protocol.codec import map_leaves
+from fedmq.protocol.codec import leaves_of
 
 log = logging.getLogger(__name__)
 
@@ -194,9 +194,8 @@ def _probe(model: nn.Module, shape: Sequence[int] | None) -> Callable[[_Axes], b
 
     def outputs(weights: Mapping[str, Any], inputs: Tensor) -> Tensor:
         model.load_state_dict(weights)
-        found: list[Any] = []
         with torch.no_grad(), seeded(0):
-            map_leaves(found.append, model(inputs.clone()))
+            found = leaves_of(model(inputs.clone()))
         return torch.cat([leaf.flatten() for leaf in found if isinstance(leaf, Tensor)])
 
     def holds(axes: _Axes) -> bool:

@@ -22,7 +22,7 @@ from fedmq.learning.payloads import Payload, Weights
 from fedmq.learning.segments import Segment, default_cut, split, weighted_stages
 from fedmq.learning.task import Task
 from fedmq.learning.training import clip_gradients
-from fedmq.protocol.codec import map_leaves
+from fedmq.protocol.codec import leaves_of, map_leaves
 from fedmq.settings import Method
 
 
@@ -194,8 +194,7 @@ def joined_average(replies: Iterable[Reply]) -> Weights:
 
 def _floats(values: Any) -> list[Tensor]:
     """What crosses a cut may be several tensors, of which a mask or an index has no gradient."""
-    leaves: list[Any] = []
-    map_leaves(leaves.append, values)
+    leaves = leaves_of(values)
     return [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_floating_point()]
 
 

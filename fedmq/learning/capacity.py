@@ -12,7 +12,7 @@ from fedmq.learning.hardware import seeded
 from fedmq.learning.segments import stages_of
 from fedmq.learning.task import Task
 from fedmq.learning.training import Tick, first_input, fit
-from fedmq.protocol.codec import map_leaves
+from fedmq.protocol.codec import leaves_of
 
 # Weights, gradients, Adam's two moments, and a payload in each direction.
 _COPIES_OF_WEIGHTS = 6
@@ -83,9 +83,7 @@ def _measure(
 
 
 def _bytes(values: Any) -> int:
-    leaves: list[Any] = []
-    map_leaves(leaves.append, values)
-    return sum(leaf.nbytes for leaf in leaves if isinstance(leaf, Tensor))
+    return sum(leaf.nbytes for leaf in leaves_of(values) if isinstance(leaf, Tensor))
 
 
 async def time_tiers(

@@ -94,7 +94,8 @@ class Task:
         self._widths[model] = widths
         base = self.base
         if width != 1 or head_width:
-            base = {name: model.state_dict()[name] for name in frozen_names(model)}
+            built = model.state_dict()
+            base = {name: built[name] for name in frozen_names(model)}
         if weights is not None or base:
             model.load_state_dict({**base, **(weights or {})}, strict=weights is not None)
         return model.to(self.processor)

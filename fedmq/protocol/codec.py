@@ -58,6 +58,12 @@ def map_leaves(convert: Callable[[Any], Any], tree: Any, depth: int = 0) -> Any:
     return convert(tree)
 
 
+def leaves_of(tree: Any) -> list[Any]:
+    leaves: list[Any] = []
+    map_leaves(leaves.append, tree)
+    return leaves
+
+
 def encode(tree: Any) -> list[Buffer]:
     """The encoding, as pieces to be written one after another."""
     body: list[Buffer] = []

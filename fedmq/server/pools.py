@@ -14,7 +14,7 @@ from torch import Tensor
 from fedmq.learning.batches import Batches, TensorBatches
 from fedmq.learning.payloads import Payload
 from fedmq.learning.userdata import Part
-from fedmq.protocol.codec import map_leaves
+from fedmq.protocol.codec import leaves_of, map_leaves
 
 Rows = NDArray[np.int64]
 
@@ -50,9 +50,7 @@ class Pool:
         for inputs, targets in self._in_turns(rows):
             batch = {"inputs": inputs, "targets": targets}
             samples = samples or map_leaves(column, batch)
-            leaves: list[Tensor] = []
-            map_leaves(leaves.append, batch)
-            for whole, part in zip(columns, leaves, strict=True):
+            for whole, part in zip(columns, leaves_of(batch), strict=True):
                 whole[done : done + len(targets)] = part
             done += len(targets)
         return dict(samples)

@@ -18,7 +18,7 @@ from fedmq.budgets import Allowance, Stopwatch
 from fedmq.executors import Caller, Done, Work
 from fedmq.learning import payloads
 from fedmq.learning.costs import Cost, Exchange, Meter
-from fedmq.protocol.codec import map_leaves
+from fedmq.protocol.codec import leaves_of
 from fedmq.protocol.limits import INLINE_BYTES
 from fedmq.server.spool import Spool
 from fedmq.simulation.training import Charge, Trainer, Yardstick
@@ -184,6 +184,5 @@ def _shape(work: Work) -> Hashable:
 
 @lru_cache(maxsize=16)
 def _terms(offer: Blob) -> Hashable:
-    leaves: list[object] = []
-    map_leaves(leaves.append, payloads.load(offer, lazily=True))
+    leaves = leaves_of(payloads.load(offer, lazily=True))
     return tuple(leaf for leaf in leaves if isinstance(leaf, int | str))
