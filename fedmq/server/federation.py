@@ -113,7 +113,8 @@ class Federation:
         if progress.code != self._code:
             log.warning("Your code has changed since the run began; it goes on with the new code.")
         self._progress = progress.model_copy(update={"code": self._code})
-        self.task = self._plan.task(progress.preprocessing)
+        if progress.preprocessing:  # Otherwise the data gave the task, with any vocabulary.
+            self.task = self._plan.task(progress.preprocessing)
         algorithm = self._plan.algorithm
         if self._settings.data.private or algorithm.keeps_state or algorithm.uses_tiers:
             self._clients.homes = dict(progress.homes)

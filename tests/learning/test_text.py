@@ -143,3 +143,16 @@ def test_a_run_leaves_a_model_that_reads_text(news, tmp_path):
     assert {answer["prediction"] for answer in answers} <= set(task.classes)
     tokens = read_inputs(task, news / "test.csv")[1].inputs
     assert tokens.equal(read_corpus(plan_of(news), print).test.inputs)
+
+
+def test_a_resumed_run_keeps_its_vocabulary(news, tmp_path):
+    world = World(tmp_path)
+    job = {"dataset": "ag-news", "data_dir": news.parent, "clients": 2, "rounds": 1, "width": 0.1}
+
+    async def scene():
+        await world.train(job, devices=1, data_dir=news.parent)
+        return await world.start_server({**job, "rounds": 2, "resume": True})
+
+    assert world.play(scene()).rounds == 2
+    vocabulary = read_corpus(plan_of(news), print).task.recipe.vocabulary
+    assert open_saved(world.out, None)[1].recipe.vocabulary == vocabulary
