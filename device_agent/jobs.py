@@ -22,7 +22,7 @@ from fedmq.concurrency import now
 from fedmq.errors import FedmqError
 from fedmq.executors import Caller, Done, Work, WorkFailed
 from fedmq.learning import datasets, model_file, payloads
-from fedmq.learning.batches import Batches
+from fedmq.learning.batches import Batches, Relabelled
 from fedmq.learning.capacity import time_tiers
 from fedmq.learning.compression import Packer, pack_seconds_per_mb, unpack
 from fedmq.learning.hardware import RandomState, choose_processor, free_memory, seed_everything
@@ -242,6 +242,8 @@ class _Job:
         samples = payloads.load(self._work.inputs["shard"], lazily=True)
         if client in noisy_clients(method.clients, method.noisy_clients, method.seed):
             count, classes = len(samples["targets"]), len(self._task.classes or ())
+            if method.training.redraw_noise:
+                return Relabelled(self._task.batches(samples), classes)
             samples["targets"] = random_labels(count, classes, method.seed, client)
         return self._task.batches(samples)
 

@@ -87,6 +87,8 @@ class TrainingSettings(Section):
     momentum: Number = Field(default=0, ge=0, lt=1)
     weight_decay: Number = Field(default=0, ge=0)
     clip: Number | None = Field(default=None, gt=0)
+    restart_each_epoch: bool = False
+    redraw_noise: bool = False
     flip: bool = False
     epoch_accuracy: bool = False
     initial_weights: Path | None = None

@@ -149,6 +149,7 @@ class Device:
             gradients=gradients,
             clip=clip or method.training.clip,
             parts=parts,
+            restart=method.training.restart_each_epoch,
         )
         return fitted.loss
 

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from fedmq.algorithms import Algorithm, Device, Mean, Offer, Reply
 from fedmq.errors import InputError
+from fedmq.learning.optimizers import optimizer_state, restore_optimizer
 from fedmq.learning.payloads import Payload, Weights
 from fedmq.learning.segments import Segment, default_cut, split, weighted_stages
 from fedmq.learning.task import Task
@@ -128,12 +129,19 @@ class Back:
         self.segment = segment.train()
         self.optimizer = task.optimizer(segment)
         self._rates = [group["lr"] for group in self.optimizer.param_groups]
+        restarts = task.method.training.restart_each_epoch
+        self._initial = optimizer_state(self.optimizer) if restarts else None
+        self._epoch = 0
 
     def step(self, epoch: int) -> None:
         """At the rate that the device has in that epoch."""
         training = self.task.method.training
-        for group, rate in zip(self.optimizer.param_groups, self._rates, strict=True):
-            group["lr"] = rate * training.decay ** max(epoch, 0)
+        if self._initial is None:
+            for group, rate in zip(self.optimizer.param_groups, self._rates, strict=True):
+                group["lr"] = rate * training.decay ** max(epoch, 0)
+        elif epoch > self._epoch:
+            restore_optimizer(self.optimizer, self._initial)
+            self._epoch = epoch
         clip_gradients(self.segment, training.clip)
         self.optimizer.step()
 

@@ -53,6 +53,21 @@ class Flipped:
 
 
 @dataclass(frozen=True)
+class Relabelled:
+    """Samples that get a new random class each time that they are drawn."""
+
+    data: Batches
+    classes: int
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def take(self, rows: Tensor) -> tuple[Any, Tensor]:
+        inputs, targets = self.data.take(rows)
+        return inputs, torch.randint_like(targets, self.classes)
+
+
+@dataclass(frozen=True)
 class Rows:
     """Some of the samples of `data`."""
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -42,18 +43,21 @@ async def fit(
     gradients: Gradients | None = None,
     clip: float | None = None,
     parts: Sequence[nn.Module] = (),
+    restart: bool = False,
 ) -> Fitted:
     """Train `model` in place for `epochs`, or until `tick` returns False.
 
     Each whole epoch multiplies the learning rate by `decay`, then awaits `after_epoch` with the
     number of epochs done. All randomness comes from torch's global generator. `gradients` replaces
     the forward and backward pass. Each of `parts`, or else the model, is clipped on its own.
+    With `restart`, each epoch ends by returning the optimizer to how it came, rate and all.
     """
     placement = _Placement.of(model)
     sizes = _batch_sizes(len(data), batch_size)
     if len(sizes) > 1 and sizes[-1] == 1 and _has_batch_norm(model):
         sizes[-2:] = [sizes[-2] + 1]
     steps, mean_loss, going, repeats = 0, _Mean(), True, Repeats()
+    initial = deepcopy(optimizer.state_dict()) if restart else None
     for epoch in range(1, epochs + 1):
         model.train()
         mean_loss = _Mean()
@@ -77,6 +81,8 @@ async def fit(
             going = await tick(len(rows))
         for group in optimizer.param_groups:
             group["lr"] *= decay
+        if initial is not None:
+            optimizer.load_state_dict(deepcopy(initial))
         if after_epoch is not None:
             await after_epoch(epoch)
         if not going:

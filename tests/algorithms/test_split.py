@@ -49,6 +49,14 @@ def test_v1_is_fedavg_on_the_joined_model(tmp_path, fedavg, settings):
     assert_equal(weights(trained(tmp_path, "splitfed-v1", **settings)), fedavg)
 
 
+def test_both_sides_restart_their_optimizers_together(tmp_path, fedavg):
+    restart = {"training.restart_each_epoch": True}
+    whole = weights(trained(tmp_path / "whole", "fedavg", **restart))
+
+    assert_equal(weights(trained(tmp_path / "split", "splitfed-v1", **restart)), whole)
+    assert not any(torch.allclose(whole[name], fedavg[name]) for name in whole)
+
+
 @pytest.mark.parametrize("algorithm", ["splitfed-v2", "sl"])
 @pytest.mark.parametrize("settings", [{}, U_SHAPED])
 def test_with_one_client_each_is_v1(tmp_path, algorithm, settings):

@@ -275,3 +275,14 @@ def test_cuda_is_chosen_only_where_present(monkeypatch):
     assert choose_processor("auto").type == "cpu"
     with pytest.raises(InputError, match="no CUDA GPU"):
         choose_processor("cuda")
+
+
+@pytest.mark.parametrize(("restart", "weight"), [(False, -2.5 - 0.5 * 3.625), (True, -2.5 - 2.5)])
+def test_a_restart_forgets_the_momentum_and_the_decay(restart, weight):
+    model = single_weight()
+    optimizer = make_optimizer("sgd", model, lr=1, momentum=0.5)
+    data = TensorBatches(torch.ones(8, 1), torch.zeros(8))
+
+    train(model, data, optimizer, loss=mean_output, epochs=2, decay=0.5, restart=restart)
+
+    assert model.weight.item() == weight

@@ -158,6 +158,18 @@ def test_noisy_clients_have_nothing_to_teach(tmp_path, job):
     assert losses[0] < 1.5 < 2.2 < losses[1]
 
 
+def test_only_labels_that_are_drawn_once_can_be_learned_by_heart(tmp_path, job):
+    noisy = {**job, "rounds": 1, "epochs": 15, "clients": 1, "per_round": 1, "noisy_clients": 1}
+    noisy |= {"model": "mlp", "partition.max_samples": 60, "training.epoch_accuracy": True}
+    learned = []
+    for redraw in (False, True):
+        world = World(tmp_path / str(redraw))
+        world.play(world.train({**noisy, "training.redraw_noise": redraw}))
+        learned.append(world.rounds()[0]["local_epochs"]["0"][-1]["train_accuracy"])
+
+    assert learned[0] > 0.6 > 0.3 > learned[1]
+
+
 def test_centralised_training_keeps_its_optimizer_between_rounds(world, job):
     world.play(world.train({**job, "algorithm": "centralised", "training.decay": 0.5}))
 
