@@ -43,6 +43,10 @@ _KINDS = {
 
 def read_file(path: Path) -> Layer:
     """The settings in a TOML file. Its relative paths start at the file's own folder."""
+    return layer_at(read_toml(path), path.parent)
+
+
+def read_toml(path: Path) -> dict[str, Any]:
     try:
         raw = path.read_bytes()
         values = tomllib.loads(raw.decode(json.detect_encoding(raw)))
@@ -56,10 +60,15 @@ def read_file(path: Path) -> Layer:
         raise InputError(f"The settings file {path} is empty.")
     if (version := values.pop("format", FORMAT)) != FORMAT:
         raise InputError(f"{path} has format {version!r}, which needs a newer fedmq.")
+    return values
+
+
+def layer_at(values: Mapping[str, Any], folder: Path) -> Layer:
+    """Settings whose relative paths start at `folder`."""
     layer = to_layer(values)
     for name, value in layer.items():
-        if isinstance(value, str) and _starts_at_the_file(name, value, layer, path.parent):
-            layer[name] = str((path.parent / Path(value).expanduser()).absolute())
+        if isinstance(value, str) and _starts_at_the_file(name, value, layer, folder):
+            layer[name] = str((folder / Path(value).expanduser()).absolute())
     return layer
 
 

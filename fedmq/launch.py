@@ -15,7 +15,7 @@ from fedmq.concurrency import race
 from fedmq.errors import InputError
 from fedmq.executors import ThreadExecutor
 from fedmq.local_devices import local_devices
-from fedmq.processes import raise_open_file_limit
+from fedmq.processes import raise_open_file_limit, usable_cores
 from fedmq.protocol.topics import Topics
 from fedmq.security.access import resolve_access
 from fedmq.security.roles import Role
@@ -115,7 +115,7 @@ class Launch:
         settings = self.settings
         clients = settings.devices if settings.data.private else settings.clients
         jobs = min(settings.devices, settings.per_round or clients)
-        size = settings.machine.workers or min(_cores(), jobs)
+        size = settings.machine.workers or min(usable_cores(), jobs)
         # One thread each, so that the result does not depend on the number of cores.
         pool = WorkerPool(size, threads=1, processor=settings.machine.processor)
         await stack.enter_async_context(pool)
@@ -144,9 +144,3 @@ def pusher(code: Sequence[str], settings: Settings) -> "Introduce":
             await push_task(Path(file), settings.broker, settings.join, settings.prefix, devices)
 
     return push
-
-
-def _cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1

@@ -40,7 +40,7 @@ COLOURS = {
 }
 OTHER_COLOUR = "#17becf"
 
-_STYLE: dict[Any, Any] = {
+STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "svg.hashsalt": "fedmq",
     "text.parse_math": False,
@@ -197,7 +197,7 @@ def _binned(series: list[Series]) -> Curve:
 
 @contextmanager
 def _axes() -> Iterator[Axes]:
-    with matplotlib.rc_context(_STYLE):
+    with matplotlib.rc_context(STYLE):
         yield Figure(figsize=(4.2, 2.5), layout="constrained").subplots()
 
 

@@ -2,7 +2,7 @@
 
 import tomllib
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean, median
@@ -185,12 +185,15 @@ def _cells(repeats: list[Repeat]) -> Iterator[str]:
 
 
 def _curve(repeats: list[Repeat], x: str, y: str) -> Curve:
-    """Over the stretch that all repeats cover, so that the mean is always of the same runs."""
-    series = [
-        np.array([(getattr(p, x), getattr(p, y)) for p in r.points if getattr(p, y) is not None]).T
+    return mean_curve(
+        [(getattr(p, x), getattr(p, y)) for p in r.points if getattr(p, y) is not None]
         for r in repeats
-    ]
-    if not (series := [one for one in series if one.size]):
+    )
+
+
+def mean_curve(repeats: Iterable[Sequence[tuple[float, float]]]) -> Curve:
+    """Over the stretch that all repeats cover, so that the mean is always of the same runs."""
+    if not (series := [np.array(points).T for points in repeats if points]):
         return Curve([], [])
     first, last = max(one[0][0] for one in series), min(one[0][-1] for one in series)
     grid = np.unique(np.concatenate([one[0] for one in series]).clip(min(first, last), last))

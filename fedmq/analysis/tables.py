@@ -29,10 +29,12 @@ class Table:
     header: list[str]
     rows: list[list[str]]
     note: str = ""
+    labels: int = 0
+    """How many of the first columns hold words, whatever their headings."""
 
     @property
     def left_aligned(self) -> list[bool]:
-        return [name in _WORDS for name in self.header]
+        return [at < self.labels or name in _WORDS for at, name in enumerate(self.header)]
 
     def without_blanks(self) -> "Table":
         """Without the columns for which no device had a reading."""

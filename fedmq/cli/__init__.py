@@ -18,6 +18,7 @@ from fedmq.cli.record import record
 from fedmq.cli.replay import replay
 from fedmq.cli.service import service
 from fedmq.cli.simulate import simulate
+from fedmq.cli.sweep import sweep
 from fedmq.cli.terminal import VERBOSE, printable, set_up_logging, verbose_option
 from fedmq.cli.top import top
 from fedmq.cli.train import run, server
@@ -70,7 +71,7 @@ def main() -> None:
     """
 
 
-_TRAINING = (run, server, simulate, agent, algorithms, data, new, predict)
+_TRAINING = (run, server, simulate, sweep, agent, algorithms, data, new, predict)
 _ANALYSIS = (replay, compare, top, record)
 _FLEET = (broker, service, devices, doctor, update)
 for command in (*_TRAINING, *_ANALYSIS, *_FLEET):

@@ -114,7 +114,7 @@ def _fetch_and_describe(dataset: "Benchmark", data_dir: Path | None) -> "Integer
     """Returns the training labels. Loading both splits is what checks their files."""
     from fedmq.learning.datasets import fetch, load, load_texts
 
-    with _download_progress() as progress:
+    with download_progress() as progress:
         location = fetch(dataset.name, data_dir, progress)
     if dataset.is_text:
         labels, test = (split.labels for split in load_texts(dataset.name, data_dir))
@@ -169,7 +169,7 @@ def _span(values: "Integers") -> str:
 
 
 @contextmanager
-def _download_progress() -> Iterator["Progress"]:
+def download_progress() -> Iterator["Progress"]:
     """A bar for each file on a terminal, and plain lines anywhere else."""
     from rich import console, progress
 

@@ -3,7 +3,7 @@
 import logging
 import os
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +49,12 @@ _SETTINGS = [
 
 
 def takes_settings(command: _Command) -> _Command:
+    path = click.Path(path_type=Path)
+    file = click.argument("file", metavar="[CONFIG.toml]", type=path, required=False)
+    return file(setting_flags(command))
+
+
+def setting_flags(command: _Command, but: Container[str] = ()) -> _Command:
     command = click.option(
         "--set",
         "assignments",
@@ -57,11 +63,12 @@ def takes_settings(command: _Command) -> _Command:
         help="Any other setting.",
     )(command)
     for flag, metavar, text in reversed(_SETTINGS):
+        if flag in but:
+            continue
         envvar = "FEDMQ_BROKER" if flag == "--broker" else None
         options: dict[str, Any] = {"metavar": metavar} if metavar else {"is_flag": True}
         command = click.option(flag, default=None, envvar=envvar, help=text, **options)(command)
-    path = click.Path(path_type=Path)
-    return click.argument("file", metavar="[CONFIG.toml]", type=path, required=False)(command)
+    return command
 
 
 @click.command()

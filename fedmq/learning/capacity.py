@@ -97,11 +97,11 @@ async def time_tiers(
         model = task.model(width=tier.width)
         if not fits(training_bytes(model, data, size), free_bytes):
             break
-        speeds[tier.name] = size / await _step_seconds(task, model, batch, tick, clock)
+        speeds[tier.name] = size / await step_seconds(task, model, batch, tick, clock)
     return speeds
 
 
-async def _step_seconds(
+async def step_seconds(
     task: Task, model: nn.Module, batch: Batches, tick: Tick, clock: Callable[[], float]
 ) -> float:
     """The median, and without the first step, which sets up the kernels."""

@@ -24,13 +24,8 @@ def choose_profile(
     name: str, *, timing_only: bool, data_dir: Path | None = None
 ) -> tuple[Profile, config.Layer]:
     """The profile, and the default settings that come with it."""
-    path = Path(name).expanduser()
-    if name in profiles.built_in_names() or not (path.exists() or path.suffix or "/" in name):
-        profile = profiles.built_in(name)
-    elif path.is_dir():
-        return profile_of_run(path, timing_only=timing_only, data_dir=data_dir)
-    else:
-        profile = profiles.read_profile(path)
+    if (profile := profiles.named(name)) is None:
+        return profile_of_run(Path(name).expanduser(), timing_only=timing_only, data_dir=data_dir)
     return profile, {"devices": profile.size}
 
 

@@ -182,6 +182,14 @@ def built_in(name: str) -> Profile:
         return read_profile(path)
 
 
+def named(name: str) -> Profile | None:
+    """A built-in profile, or a file's. None for a folder, whose run has to be fitted."""
+    path = Path(name).expanduser()
+    if name in built_in_names() or not (path.exists() or path.suffix or "/" in name):
+        return built_in(name)
+    return None if path.is_dir() else read_profile(path)
+
+
 def read_profile(path: Path) -> Profile:
     try:
         raw = path.read_bytes()

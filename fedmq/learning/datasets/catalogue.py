@@ -40,6 +40,8 @@ class Benchmark:
     address: str | None = None
     pools_test: bool = True
     """Whether the survey's pool takes in the test split."""
+    sizes: tuple[int, int] = (50_000, 10_000)
+    """The training and the test samples, as published."""
 
     @property
     def is_text(self) -> bool:
@@ -123,15 +125,27 @@ _AG_NEWS_FILES = (
     ),
 )
 
+_IDX_SIZES = (60_000, 10_000)
+
 BENCHMARKS: Mapping[str, Benchmark] = {
     entry.name: entry
     for entry in (
         # The sample keeps the whole set's statistics, so that a model carries over between them.
-        Benchmark("fashion-mini", (1, 28, 28), class_names.FASHION, 0.2860, 0.3530),
         Benchmark(
-            "fashion-mnist", (1, 28, 28), class_names.FASHION, 0.2860, 0.3530, _FASHION_FILES
+            "fashion-mini", (1, 28, 28), class_names.FASHION, 0.2860, 0.3530, sizes=(5_000, 1_000)
         ),
-        Benchmark("mnist", (1, 28, 28), class_names.DIGITS, 0.1307, 0.3081, _MNIST_FILES),
+        Benchmark(
+            "fashion-mnist",
+            (1, 28, 28),
+            class_names.FASHION,
+            0.2860,
+            0.3530,
+            _FASHION_FILES,
+            sizes=_IDX_SIZES,
+        ),
+        Benchmark(
+            "mnist", (1, 28, 28), class_names.DIGITS, 0.1307, 0.3081, _MNIST_FILES, sizes=_IDX_SIZES
+        ),
         # The colours are those that the survey's code uses.
         Benchmark(
             "cifar10",
@@ -162,8 +176,11 @@ BENCHMARKS: Mapping[str, Benchmark] = {
             colours=((0.4788, 0.242), (0.4722, 0.238), (0.4304, 0.259)),
             address="https://datashare.is.ed.ac.uk/bitstream/handle/10283/3192/CINIC-10.tar.gz",
             pools_test=False,
+            sizes=(90_000, 90_000),
         ),
-        Benchmark("ag-news", (128,), class_names.AG_NEWS, downloads=_AG_NEWS_FILES),
+        Benchmark(
+            "ag-news", (128,), class_names.AG_NEWS, downloads=_AG_NEWS_FILES, sizes=(120_000, 7_600)
+        ),
     )
 }
 

@@ -1,0 +1,1 @@
+"""Grids of runs: their files, running their cells, and their tables and plots."""

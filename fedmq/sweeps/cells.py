@@ -1,0 +1,129 @@
+"""A sweep's cells: one run each, known by what it computes and not by where it stands."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+from math import prod
+from pathlib import Path
+from typing import Any, Literal
+
+from fedmq import config, user_code
+from fedmq.config import Layer
+from fedmq.errors import InputError
+from fedmq.settings import Section, Settings
+from fedmq.sources import check_reference, is_file, read_file
+from fedmq.sweeps.sweep_file import WHERE_THINGS_ARE, Sweep, label_of
+
+_MOST_CELLS = 100_000
+_KEY_LENGTH = 12
+_SLUG_LENGTH = 80
+
+
+class Way(Section):
+    """How a cell is run. These keys may stand wherever a setting may."""
+
+    command: Literal["run", "simulate", "server", "partition"] = "run"
+    profile: str | None = None
+    link: str | None = None
+    timing_only: bool = False
+
+
+@dataclass
+class Cell:
+    labels: dict[str, str]
+    seed: int
+    way: Way
+    layer: Layer
+    key: str
+    """Equal for cells that compute the same, whichever sweep they are in."""
+    problem: str | None = None
+    """Why it cannot run, or why it failed."""
+
+    @property
+    def name(self) -> str:
+        labels = {**self.labels, "seed": self.seed}
+        return " ".join(f"{axis}={label}" for axis, label in labels.items())
+
+    @property
+    def settings(self) -> Settings:
+        return config.resolve(self.layer)
+
+    @property
+    def needs_the_fleet(self) -> bool:
+        """Whether it uses a broker that is not its own, where only one run fits at a time."""
+        command = self.way.command
+        return command == "server" or (command == "run" and "broker" in self.layer)
+
+
+class Store:
+    """The folder that holds a run folder for each cell."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._folders = {folder.name[-_KEY_LENGTH:]: folder for folder in path.glob("[!.]*")}
+
+    def folder(self, cell: Cell) -> Path:
+        slug = re.sub(r"[^A-Za-z0-9._=+]+", "-", cell.name)[-_SLUG_LENGTH:].lstrip(".-")
+        return self._folders.setdefault(cell.key, self._path / f"{slug}-{cell.key}")
+
+
+def cells_of(sweep: Sweep) -> Iterator[Cell]:
+    """Seed by seed, so that a sweep which is cut short still has a whole table."""
+    seeds = dict.fromkeys(sweep.heading.seeds)
+    if (count := len(seeds) * prod(map(len, sweep.axes.values()))) > _MOST_CELLS:
+        raise InputError(f"{sweep.name} has {count:,} cells; the most is {_MOST_CELLS:,}.")
+    for seed, *labels in product(seeds, *sweep.axes.values()):
+        chosen = dict(zip(sweep.axes, map(str, labels), strict=True))
+        layers = [sweep.axes[axis][label] for axis, label in chosen.items()]
+        # Naming an algorithm drops the settings of the one before, so that comes first.
+        layers.sort(key=lambda layer: "algorithm.name" not in layer)
+        layer = config.merge(sweep.settings, *layers, sweep.overrides, {"seed": seed})
+        yield _cell(chosen, {name: value for name, value in layer.items() if value is not None})
+
+
+def _cell(labels: dict[str, str], layer: Layer) -> Cell:
+    given = {name: layer.pop(name) for name in Way.model_fields if name in layer}
+    try:
+        way = config.check(Way, given)
+        if way.command != "simulate":  # So that one file serves a model of a fleet, and the fleet.
+            way = Way(command=way.command)
+        elif way.profile is None:
+            raise InputError('A sweep of simulations needs a profile, such as "pi3b-wifi".')
+        return Cell(labels, layer["seed"], way, layer, _digest(_identity(way, layer)))
+    except InputError as error:
+        return Cell(labels, layer["seed"], Way(), layer, _digest([given, layer]), str(error))
+
+
+def _identity(way: Way, layer: Layer) -> Layer:
+    """Files count by their content, so that they may move, and an edit makes a new cell."""
+    settings = config.resolve(layer)
+    found = config.to_layer(settings.model_dump(mode="json", exclude_unset=True))
+    found |= way.model_dump(exclude_defaults=True)
+    kept = ["data_dir"] if settings.data.private or settings.task else []
+    found = {k: v for k, v in found.items() if k not in WHERE_THINGS_ARE or k in kept}
+    for name, reference in (
+        ("task", settings.task),
+        ("algorithm.name", settings.algorithm.reference),
+    ):
+        if reference and is_file(reference):
+            code = user_code.identify(check_reference(reference))
+            found[name] = [code.digest, settings.algorithm.class_name]
+    for name, path in data_files(way, settings).items():
+        found[name] = hashlib.sha256(read_file(path)).hexdigest()
+    return found
+
+
+def data_files(way: Way, settings: Settings) -> dict[str, Path]:
+    """The single files that a cell reads, other than code and data sets, by their setting."""
+    files = {"training.initial_weights": settings.training.initial_weights}
+    if way.profile and Path(way.profile).is_file():
+        files["profile"] = Path(way.profile)
+    return {name: path for name, path in files.items() if path}
+
+
+def _digest(value: Any) -> str:
+    text = json.dumps(value, sort_keys=True, default=label_of)
+    return hashlib.sha256(text.encode()).hexdigest()[:_KEY_LENGTH]

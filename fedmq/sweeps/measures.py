@@ -1,0 +1,178 @@
+"""What a sweep can report of a finished cell, or of one tier or kind of device in it."""
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate
+from statistics import fmean, median
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fedmq.analysis.timeline import IN_STEPS, Job
+from fedmq.protocol.messages import TIER_NAMES
+from fedmq.sweeps.results import Result
+
+WHOLE = "all"
+
+
+@dataclass(frozen=True)
+class Part:
+    result: Result
+    by: str | None = None
+    name: str = WHOLE
+
+    @property
+    def jobs(self) -> list[Job]:
+        jobs = _training_jobs(self.result)
+        if self.name == WHOLE:
+            return jobs
+        return [job for job in jobs if self.name == (job.tier if self.by == "tier" else _kind(job))]
+
+    def accuracy_in(self, scores: dict[str, Any]) -> float | None:
+        """In per cent."""
+        tiered = self.by == "tier" and self.name != WHOLE
+        share = (scores.get("tiers") or {}).get(self.name) if tiered else scores.get("accuracy")
+        return None if share is None else 100 * float(share)
+
+
+def parts_of(result: Result, by: str | None) -> list[Part]:
+    names: Iterable[str] = ()
+    if by == "tier":
+        found = result.summary.get("tiers") or {job.tier for job in _training_jobs(result)}
+        names = (name for name in TIER_NAMES if name in found)
+    elif by == "device":
+        names = sorted({_kind(job) for job in _training_jobs(result)})
+    return [Part(result, by, name) for name in names] or [Part(result, by)]
+
+
+def _training_jobs(result: Result) -> list[Job]:
+    rounds = result.timeline.rounds if result.timeline else []
+    return [job for round in rounds for job in round.jobs if job.done and not job.partial]
+
+
+def _kind(job: Job) -> str:
+    """`orange-pi-3` is an `orange-pi`."""
+    return re.sub(r"(?<=.)[-_]?\d+$", "", job.device, count=1)
+
+
+def _mean(values: Iterable[float]) -> float | None:
+    return fmean(found) if (found := list(values)) else None
+
+
+def _minutes(part: Part) -> float | None:
+    return part.result.summary["elapsed_s"] / 60 if part.result.summary else None
+
+
+def _minutes_to_target(part: Part) -> float | None:
+    target = part.result.settings.get("target_accuracy", np.inf)
+    reached = (r for r in part.result.rounds if (r["accuracy"] or 0) >= target)
+    return next((record["elapsed_s"] / 60 for record in reached), None)
+
+
+def _round_seconds(part: Part) -> float | None:
+    return (
+        median(record["seconds"] for record in rounds) if (rounds := part.result.rounds) else None
+    )
+
+
+def _accuracies(part: Part) -> list[float | None]:
+    return [part.accuracy_in(record) for record in part.result.rounds]
+
+
+def _megabytes_so_far(ways: tuple[str, ...], part: Part) -> list[float | None]:
+    rounds = part.result.rounds
+    moved = {record["round"]: sum(record[f"bytes_{way}"] for way in ways) for record in rounds}
+    if part.name != WHOLE:
+        moved = dict.fromkeys(moved, 0)
+        for job in (job for job in part.jobs if job.round in moved):
+            moved[job.round] += sum(getattr(job, f"bytes_{way}") for way in ways)
+    return list(accumulate(size / 1e6 for size in moved.values()))
+
+
+def _megabytes(ways: tuple[str, ...], part: Part) -> float | None:
+    return [None, *_megabytes_so_far(ways, part)][-1]
+
+
+def _training_seconds(first: bool, part: Part) -> float | None:
+    jobs = (job for job in part.jobs if (job.round == 1) == first)
+    return _mean(sum(job.seconds.get(phase, 0) for phase in IN_STEPS) for job in jobs)
+
+
+def _readings(name: str, part: Part) -> list[list[float]]:
+    """For each device, those that it took during its training jobs."""
+    found: dict[str, list[float]] = {}
+    for job in part.jobs:
+        assert part.result.timeline
+        for (_, read), series in part.result.timeline.devices[job.device].readings.items():
+            if read == name:
+                first, last = np.searchsorted(series.times, [job.start, job.end])
+                found.setdefault(job.device, []).extend(series.values[first:last])
+    return [values for values in found.values() if values]
+
+
+def _load(name: str, part: Part) -> float | None:
+    return _mean(map(fmean, _readings(name, part)))
+
+
+def _memory(part: Part) -> float | None:
+    return _mean(max(values) / 1e6 for values in _readings("memory", part))
+
+
+def _similarity(percentile: int, part: Part) -> float | None:
+    counts = part.result.class_counts
+    if counts is None or len(counts) < 2:
+        return None
+    directions = counts / np.linalg.norm(counts, axis=1, keepdims=True)
+    cosines = (directions @ directions.T)[np.triu_indices(len(counts), 1)]
+    return float(np.percentile(cosines, percentile))
+
+
+class Measure(NamedTuple):
+    title: str
+    read: Callable[[Part], float | None]
+    decimals: int | None = None
+    """By default as many as show three digits."""
+
+
+_WAYS = {"megabytes": ("down", "up"), "megabytes_down": ("down",), "megabytes_up": ("up",)}
+
+PARTITION_MEASURES = {
+    "similarity": Measure("Median similarity", partial(_similarity, 50)),
+    "similarity_q1": Measure("First quartile", partial(_similarity, 25)),
+    "similarity_q3": Measure("Third quartile", partial(_similarity, 75)),
+}
+MEASURES = {
+    "accuracy": Measure("Accuracy, %", lambda part: part.accuracy_in(part.result.summary), 1),
+    "peak_accuracy": Measure(
+        "Peak accuracy, %", lambda part: max(filter(None, _accuracies(part)), default=None), 1
+    ),
+    "selected_accuracy": Measure(
+        "Test accuracy, %", lambda part: part.accuracy_in(part.result.summary.get("best", {})), 1
+    ),
+    "loss": Measure("Loss", lambda part: part.result.summary.get("loss")),
+    "rounds": Measure("Rounds", lambda part: part.result.summary.get("rounds"), 0),
+    "minutes": Measure("Minutes", _minutes),
+    "minutes_to_target": Measure("Minutes to target", _minutes_to_target),
+    "round_seconds": Measure("Round, s", _round_seconds),
+    "megabytes": Measure("MB moved", partial(_megabytes, _WAYS["megabytes"])),
+    "megabytes_down": Measure("MB down", partial(_megabytes, _WAYS["megabytes_down"])),
+    "megabytes_up": Measure("MB up", partial(_megabytes, _WAYS["megabytes_up"])),
+    "job_megabytes": Measure(
+        "MB a job", lambda part: _mean((j.bytes_down + j.bytes_up) / 1e6 for j in part.jobs)
+    ),
+    "first_job_seconds": Measure("First training, s", partial(_training_seconds, True)),
+    "job_seconds": Measure("Training, s", partial(_training_seconds, False)),
+    "cpu_percent": Measure("CPU, %", partial(_load, "cpu_percent"), 0),
+    "gpu_percent": Measure("GPU, %", partial(_load, "gpu_percent"), 0),
+    "memory": Measure("Memory, MB", _memory, 0),
+    **PARTITION_MEASURES,
+}
+CURVES: dict[str, Callable[[Part], list[float | None]]] = {
+    "accuracy": _accuracies,
+    "loss": lambda part: [record["loss"] for record in part.result.rounds],
+    "round_seconds": lambda part: [record["seconds"] for record in part.result.rounds],
+    **{name: partial(_megabytes_so_far, ways) for name, ways in _WAYS.items()},
+}
+"""The measures that have a value at each round."""
