@@ -20,24 +20,29 @@ BROKERS = {
 
 
 @contextmanager
-def shaped_namespace(rate):
-    """Yields the address of our end, and the prefix that runs a command at the other."""
-    name = f"fq{os.getpid()}"
+def shaped_namespace(rate, number=0):
+    """Yields the address of our end, and the prefix that runs a command at the other.
+
+    Links that exist at once need a `number` each, and can all reach the address of any.
+    """
+    name = f"fq{os.getpid()}-{number}"
+    near, far = (f"198.18.7.{4 * number + end}" for end in (1, 2))
     inside = ["ip", "netns", "exec", name]
     shape = f"root tbf rate {rate} burst 16kb latency 400ms"
     subprocess.run(["ip", "netns", "add", name], check=True)
     try:
         for where, command in [
             ([], f"ip link add {name} type veth peer name far netns {name}"),
-            ([], f"ip address add 198.18.7.1/30 dev {name}"),
+            ([], f"ip address add {near}/30 dev {name}"),
             ([], f"ip link set {name} up"),
             ([], f"tc qdisc add dev {name} {shape}"),
-            (inside, "ip address add 198.18.7.2/30 dev far"),
+            (inside, f"ip address add {far}/30 dev far"),
             (inside, "ip link set far up"),
+            (inside, f"ip route add 198.18.7.0/24 via {near}"),
             (inside, f"tc qdisc add dev far {shape}"),
         ]:
             subprocess.run([*where, *command.split()], check=True)
-        yield "198.18.7.1", inside
+        yield near, inside
     finally:
         subprocess.run(["ip", "netns", "delete", name], check=True)
 

@@ -18,11 +18,11 @@ from pathlib import Path
 
 import click
 import numpy as np
+import textbook
 import torch
 from numpy.typing import NDArray
-from PIL import Image
-from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset
+from textbook import BATCH_SIZE, DECAY, LEARNING_RATE, MEAN, STD
+from torch import nn
 
 from fedmq.errors import FedmqError
 from fedmq.learning import datasets, hardware
@@ -33,10 +33,6 @@ from fedmq.learning.training import fit
 
 # The Raspberry Pi study's baseline: 50,000 images over 40 clients.
 SHARD_SIZE = 1250
-BATCH_SIZE = 16
-LEARNING_RATE = 5e-4
-DECAY = 0.995
-MEAN, STD = 0.48, 0.24
 
 
 @dataclass(frozen=True)
@@ -47,22 +43,6 @@ class Job:
     seed: int
 
 
-class PilImages(Dataset[tuple[Tensor, int]]):
-    """What torchvision's CIFAR10 does with Grayscale, ToTensor and Normalize, less its checks."""
-
-    def __init__(self, job: Job) -> None:
-        self.images = np.ascontiguousarray(job.pixels.transpose(0, 2, 3, 1))
-        self.labels: list[int] = job.labels.tolist()
-
-    def __len__(self) -> int:
-        return len(self.labels)
-
-    def __getitem__(self, row: int) -> tuple[Tensor, int]:
-        grey = Image.fromarray(self.images[row]).convert("L")
-        image = torch.from_numpy(np.array(grey)).unsqueeze(0).float().div_(255)
-        return image.sub_(MEAN).div_(STD), self.labels[row]
-
-
 def configure_textbook(threads: int) -> None:
     torch.set_num_threads(threads)
     # Reading CIFAR-10's 30 MB files has this effect on a tutorial's process, so it is no edge.
@@ -71,33 +51,8 @@ def configure_textbook(threads: int) -> None:
 
 def textbook_job(job: Job) -> float:
     """Train as a PyTorch tutorial would, and return the last epoch's mean loss."""
-    model = nn.Sequential(
-        nn.Conv2d(1, 16, 3),
-        nn.ReLU(),
-        nn.Conv2d(16, 32, 3),
-        nn.ReLU(),
-        nn.MaxPool2d(2),
-        nn.Dropout(0.25),
-        nn.Flatten(),
-        nn.Linear(6272, 64),
-        nn.ReLU(),
-        nn.Dropout(0.5),
-        nn.Linear(64, 10),
-    )
-    loader = DataLoader(PilImages(job), batch_size=BATCH_SIZE, shuffle=True)
-    optimizer = torch.optim.Adam(model.parameters(), lr=LEARNING_RATE)
-    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, DECAY)
-    criterion = nn.CrossEntropyLoss()
-    for _ in range(job.epochs):
-        total = 0.0
-        for images, labels in loader:
-            optimizer.zero_grad()
-            loss = criterion(model(images), labels)
-            loss.backward()
-            optimizer.step()
-            total += loss.item() * len(labels)
-        schedule.step()
-    return total / len(job.labels)
+    images = textbook.PilImages(job.pixels, job.labels)
+    return textbook.train(textbook.network(), images, job.epochs)
 
 
 def fedmq_job(job: Job) -> float:
