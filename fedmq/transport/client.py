@@ -1,17 +1,27 @@
-"""An aiomqtt client for one connection. All use of aiomqtt's and paho's private names is here."""
+"""An aiomqtt client for one connection. All use of aiomqtt's and paho's private names is here.
+
+aiomqtt connects, keeps alive and disconnects. In between, messages and subscriptions go straight
+to paho, since aiomqtt spends tasks and turns of the loop on each, which a round has hundreds of.
+"""
 
 import errno
 import socket
 import sys
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, Self
 
 import aiomqtt
+from paho.mqtt.client import MQTTMessage
+from paho.mqtt.enums import MQTTErrorCode
+
+from fedmq.protocol.limits import MIN_CHUNK_BYTES, WINDOW_CHUNKS
 
 _DIAL_SECONDS = 5
 _DIAL_THROUGH_INTERFACE_SECONDS = 3
 # The kernel does not move a bound connection off a dead link, and the keepalive takes a minute.
 _UNACKNOWLEDGED_MILLISECONDS = 10_000
+_SUBSCRIPTION_DENIED = 0x80
 
 
 class Unanswered(aiomqtt.MqttError):
@@ -19,7 +29,19 @@ class Unanswered(aiomqtt.MqttError):
 
 
 class Client(aiomqtt.Client):
-    def __init__(self, host: str, port: int, interface: str | None, **options: Any) -> None:
+    def __init__(
+        self,
+        host: str,
+        port: int,
+        interface: str | None,
+        received: Callable[[str, bytes], None],
+        denied: Callable[[str], object],
+        **options: Any,
+    ) -> None:
+        """Nothing is queued for `received`, so a slow reader slows the socket.
+
+        `denied` gets each filter that the broker refuses.
+        """
         super().__init__(host, port, **options)
         self.interface = interface
         """Becomes None if the broker is out of reach through it."""
@@ -28,6 +50,19 @@ class Client(aiomqtt.Client):
         self.peer_host = ""
         # An interface has to be chosen before connecting, for which paho has no hook.
         self._client._create_socket_connection = self._dial  # type: ignore[method-assign]
+        self._received = received
+        self._denied = denied
+        self._unacknowledged: dict[int | None, Sequence[str]] = {}
+        self._read_a_chunk = False
+        self._read_packet = self._client.loop_read
+        self._client.loop_read = self._read  # type: ignore[method-assign]
+        self._client.on_publish = None
+
+    async def __aenter__(self) -> Self:
+        await super().__aenter__()
+        # Connecting writes from another thread; from here on only the loop's does.
+        self._client.on_socket_register_write = lambda *_: self._write_soon()
+        return self
 
     def close(self) -> None:
         """Free the socket, which aiomqtt leaves open after a timeout."""
@@ -37,9 +72,58 @@ class Client(aiomqtt.Client):
         """Queue a message at QoS 0, without the task and the event that `publish` spends on it."""
         self._client.publish(topic, payload, retain=retain)
 
+    def listen(self, filters: Sequence[str]) -> None:
+        """Subscribe, without waiting for the broker's answer."""
+        _, number = self._client.subscribe([(name, 0) for name in filters])
+        self._unacknowledged[number] = filters
+
+    def stop_listening(self, filters: Sequence[str]) -> None:
+        _, number = self._client.unsubscribe(list(filters))
+        self._unacknowledged[number] = ()
+
     @property
-    def sending(self) -> bool:
-        return self._client.want_write()
+    def busy(self) -> bool:
+        """Whether something has yet to be written, or the broker has yet to acknowledge it."""
+        waiting = self._client.want_write() or bool(self._unacknowledged)
+        return waiting and self._client.socket() is not None
+
+    def _on_message(self, client: Any, userdata: Any, message: MQTTMessage) -> None:
+        self._read_a_chunk = len(message.payload) >= MIN_CHUNK_BYTES
+        self._received(message.topic, bytes(message.payload))
+
+    def _on_subscribe(
+        self, client: Any, userdata: Any, mid: int, reason_codes: Any, properties: Any = None
+    ) -> None:
+        for name, code in zip(self._unacknowledged.pop(mid, ()), reason_codes, strict=False):
+            if code == _SUBSCRIPTION_DENIED:
+                self._denied(name)
+
+    def _on_unsubscribe(
+        self, client: Any, userdata: Any, mid: int, reason_codes: Any, properties: Any = None
+    ) -> None:
+        self._unacknowledged.pop(mid, None)
+
+    def _read(self, max_packets: int = 1) -> MQTTErrorCode:
+        """Chunks come in runs, and up to a window of them are read in one turn of the loop."""
+        for _ in range(WINDOW_CHUNKS):
+            self._read_a_chunk = False
+            code = self._read_packet(max_packets)
+            if code or not self._read_a_chunk:
+                break
+        return code
+
+    def _write_soon(self) -> None:
+        self._loop.call_soon(self._write)
+
+    def _write(self) -> None:
+        """The socket nearly always has room, so it is watched only once it has been filled."""
+        try:
+            self._client.loop_write()
+        except Exception as error:
+            if not self._disconnected.done():
+                self._disconnected.set_exception(error)
+        if self._client.want_write() and (connection := self._client.socket()):
+            self._loop.add_writer(connection.fileno(), self._write)
 
     def _dial(self) -> socket.socket:
         target, connection = (self._hostname, self._port), None

@@ -6,15 +6,12 @@ a broker drops either kind when a queue is full, and the protocol repeats what m
 
 import asyncio
 import logging
-import math
 import secrets
-from collections.abc import Callable, Coroutine
-from contextlib import suppress
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import aiomqtt
 
-from fedmq.concurrency import cancel, now, race
+from fedmq.concurrency import now, race
 from fedmq.errors import InputError
 from fedmq.transport.address import Address
 from fedmq.transport.bus import MOVING, NO_WILL, Bus, ConnectionLost, Listener, Obstacle
@@ -29,9 +26,6 @@ log = logging.getLogger(__name__)
 KEEPALIVE_SECONDS = 30
 _CONNECT_SECONDS = 10
 _FLUSH_SECONDS = 2
-# aiomqtt walks all its pending calls on each new one, so a long queue has to wait outside it.
-_PENDING_CALLS = 64
-_SUBSCRIPTION_DENIED = 0x80
 
 # What aiomqtt and paho log about a lost connection, the listener says better.
 _library_log = logging.getLogger("fedmq.mqtt")
@@ -54,7 +48,6 @@ class MqttBus(Bus):
         # broker fires an old connection's will before the new one speaks.
         self._client_id = address.client_id or f"fedmq-{secrets.token_hex(8)}"
         self._client: Client | None = None
-        self._calls: set[asyncio.Task[Any]] = set()
         self._warnings = Throttle(log)
         self._accepted = False
         self._tenure = Tenure() if address.identified else None
@@ -99,36 +92,15 @@ class MqttBus(Bus):
         if self._client:
             retain = retain and self.retains
             self.bytes_sent += len(topic) + len(payload)
-            if self._calls:  # It must not overtake a subscription that has yet to be sent.
-                self._call(_send(self._client, topic, payload, retain))
-            else:
-                self._client.send(topic, payload, retain)
+            self._client.send(topic, payload, retain)
 
     def _subscribe(self, filters: tuple[str, ...]) -> None:
         if self._client and filters:
-            self._call(self._subscribe_and_check(self._client, filters))
-
-    async def _subscribe_and_check(self, client: Client, filters: tuple[str, ...]) -> None:
-        codes = await client.subscribe([(name, 0) for name in filters], timeout=math.inf)
-        for name, code in zip(filters, codes, strict=False):
-            if code == _SUBSCRIPTION_DENIED:
-                self._warnings.warn(name, f"The broker's ACL forbids reading {name}.")
+            self._client.listen(filters)
 
     def _unsubscribe(self, filters: tuple[str, ...]) -> None:
         if self._client:
-            self._call(self._client.unsubscribe(list(filters), timeout=math.inf))
-
-    def _call(self, call: Coroutine[Any, Any, Any]) -> None:
-        task = asyncio.create_task(call)
-        self._calls.add(task)
-        task.add_done_callback(self._called)
-
-    def _called(self, task: asyncio.Task[Any]) -> None:
-        self._calls.discard(task)
-        if not task.cancelled():
-            # A call fails when the connection has, and `_stay_connected` reports that.
-            with suppress(aiomqtt.MqttError):
-                task.result()
+            self._client.stop_listening(filters)
 
     async def _stay_connected(self, listener: Listener) -> NoReturn:
         self._moving.clear()
@@ -211,13 +183,10 @@ class MqttBus(Bus):
             raise
         finally:
             self._client = None
-            await cancel(self._calls)
 
     async def _flush(self) -> None:
         until = now() + _FLUSH_SECONDS
-        if self._calls:
-            await asyncio.wait(self._calls, timeout=_FLUSH_SECONDS)
-        while self._client and self._client.sending and now() < until:
+        while self._client and self._client.busy and now() < until:
             await asyncio.sleep(0.005)  # paho has no event for an empty queue.
 
     def _new_client(self, listener: Listener) -> Client:
@@ -232,6 +201,8 @@ class MqttBus(Bus):
             broker.host,
             broker.port,
             self._wanted_interface,
+            receive,
+            lambda name: self._warnings.warn(name, f"The broker's ACL forbids reading {name}."),
             username=broker.username,
             password=broker.password,
             tls_context=self._tls,
@@ -242,14 +213,8 @@ class MqttBus(Bus):
             will=None if will == NO_WILL else aiomqtt.Will(*will, retain=self.retains),
             keepalive=KEEPALIVE_SECONDS,
             timeout=_CONNECT_SECONDS,
-            max_concurrent_outgoing_calls=_PENDING_CALLS,
-            queue_type=_handing_to(receive),
             logger=_library_log,
         )
-
-
-async def _send(client: Client, topic: str, payload: bytes, retain: bool) -> None:
-    client.send(topic, payload, retain)
 
 
 async def _keep_silent(client: Client, tenure: Tenure) -> None:
@@ -261,13 +226,3 @@ async def _keep_silent(client: Client, tenure: Tenure) -> None:
     except aiomqtt.MqttError:
         tenure.evicted()
         raise
-
-
-def _handing_to(receive: Callable[[str, bytes], None]) -> type[asyncio.Queue[aiomqtt.Message]]:
-    """A queue that holds nothing, so that a slow reader slows the socket and memory stays flat."""
-
-    class Handover(asyncio.Queue[aiomqtt.Message]):
-        def put_nowait(self, item: aiomqtt.Message) -> None:
-            receive(item.topic.value, item.payload)
-
-    return Handover
