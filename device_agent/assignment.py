@@ -13,7 +13,6 @@ from fedmq.blobs import Blob
 from fedmq.budgets import Allowance
 from fedmq.concurrency import now
 from fedmq.executors import Done, Work, WorkFailed
-from fedmq.processes import keep_freed_memory
 from fedmq.protocol.messages import (
     DETAIL_CHARACTERS,
     Call,
@@ -162,8 +161,6 @@ class Assignment:
         states.save(task.run, task.client, state)
 
     async def _call(self, request: Blob) -> Blob:
-        if not self._calls:
-            keep_freed_memory()
         self._calls += 1
         self._request, self._returned = request, asyncio.Future()
         self._changed()

@@ -19,6 +19,7 @@ from device_agent.telemetry import Sensors
 from fedmq.concurrency import race
 from fedmq.executors import ThreadExecutor
 from fedmq.files import own_folder
+from fedmq.processes import keep_freed_memory
 from fedmq.protocol.messages import TierName
 from fedmq.security.access import Access
 from fedmq.sources import check_reference
@@ -60,6 +61,7 @@ async def serve(
         if cores:
             limit_cores(worker, cores)
 
+    keep_freed_memory()  # The pool gives it back when there is no work.
     async with AsyncExitStack() as stack:
         stack.enter_context(own_folder(state_dir, in_use))
         limits = stack.enter_context(Limits(state_dir, hours=hours, daily_bytes=daily_bytes))

@@ -15,7 +15,7 @@ from fedmq.concurrency import race
 from fedmq.errors import InputError
 from fedmq.executors import ThreadExecutor
 from fedmq.local_devices import local_devices
-from fedmq.processes import raise_open_file_limit
+from fedmq.processes import keep_freed_memory, raise_open_file_limit
 from fedmq.protocol.topics import Topics
 from fedmq.security.access import resolve_access
 from fedmq.security.roles import Role
@@ -72,6 +72,7 @@ class Launch:
 
     async def serve(self, observer: Observer) -> "Summary":
         raise_open_file_limit()
+        keep_freed_memory()
         async with AsyncExitStack() as stack:
             await stack.enter_async_context(notifying(f"Server for the run in {self.out}"))
             pool = await self._start_workers(stack) if self._local else None
