@@ -1,7 +1,7 @@
 """Bytes named by their SHA-256, held in memory or in a file."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,6 +9,8 @@ from fedmq.files import write_atomically
 from fedmq.protocol.codec import Buffer
 from fedmq.protocol.limits import INLINE_BYTES
 from fedmq.protocol.messages import BlobRef
+
+Writable = bytearray | memoryview
 
 MEMORY_BYTES = 4 * 1024 * 1024
 """A device holds blobs up to this size in memory: fetching one again costs less than SD wear."""
@@ -45,13 +47,14 @@ class Blob:
             file.seek(offset)
             return file.read(length)
 
-    def load(self) -> bytearray:
-        """A private, writable copy."""
+    def load(self, allocate: Callable[[int], Writable] = bytearray) -> Writable:
+        """A private, writable copy. `allocate` need not clear what it gives."""
         if isinstance(self.source, bytes):
             return bytearray(self.source)
-        data = bytearray(self.size)
+        data = allocate(self.size)
         with self.source.open("rb") as file:
-            file.readinto(data)
+            filled = file.readinto(data)
+        data[filled:] = bytes(self.size - filled)
         return data
 
     def intact(self) -> bool:

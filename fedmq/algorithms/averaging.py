@@ -84,14 +84,15 @@ class _Sum:
         tensor = _as_tensor(first)
         self._is_number = not isinstance(first, Tensor | np.ndarray)
         self._shape, self._dtype = tensor.shape, tensor.dtype
-        wide = torch.complex128 if tensor.is_complex() else torch.float64
-        self._total = torch.zeros(tensor.numel(), dtype=wide)
+        # NumPy's zeros come from the system as they are, in huge pages, and wake no threads.
+        wide = np.complex128 if tensor.is_complex() else np.float64
+        self._total = torch.from_numpy(np.zeros(tensor.numel(), wide))
         # Types that double precision has no room to spare for are summed as differences from the
         # first payload, so that a constant stays exact and a huge one does not overflow.
         self._origin: Tensor | None = None
         if not (tensor.is_floating_point() or tensor.is_complex()):
             self._origin = tensor.flatten().to(torch.int64, copy=True)
-        elif tensor.dtype == wide:
+        elif tensor.dtype == self._total.dtype:
             self._origin = tensor.flatten().nan_to_num(0, 0, 0)
 
     def add(self, leaf: Any, weight: float) -> None:

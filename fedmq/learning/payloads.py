@@ -32,7 +32,12 @@ def decode(data: bytearray | memoryview) -> Any:
 
 def load(blob: Blob, *, lazily: bool = False) -> Any:
     """`lazily` maps a file, so that only the parts in use take memory."""
-    return decode(_mapped(blob) if lazily else blob.load())
+    return decode(_mapped(blob) if lazily else blob.load(_allocate))
+
+
+def _allocate(size: int) -> memoryview:
+    """NumPy asks for huge pages, which spares a large model ten thousand page faults."""
+    return np.empty(size, np.uint8).data
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from pydantic import BaseModel, ValidationError
 from torch import Tensor
@@ -119,8 +120,19 @@ def _kind(value: Any) -> str:
 
 
 def _finite(value: Any) -> bool:
+    if isinstance(value, Tensor) and _is_plain(value):
+        # NumPy keeps to this thread, where torch would wait for a core for each of its own.
+        with np.errstate(over="ignore", invalid="ignore"):
+            values = value.detach().numpy().reshape(-1)
+            if math.isfinite(np.einsum("i->", values)):
+                return True
     if isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex()):
         value = value.float() if value.itemsize == 1 else value
         # A finite sum settles it in one pass with no copy; any other may be a mere overflow.
         return bool(value.sum().isfinite() or value.isfinite().all())
     return not isinstance(value, float) or math.isfinite(value)
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    dense = tensor.layout == torch.strided and not tensor.is_neg()
+    return tensor.dtype == torch.float32 and tensor.is_cpu and dense

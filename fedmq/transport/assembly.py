@@ -47,7 +47,8 @@ class Assembly:
         self._journal.seek(0)
         entries = self._journal.read()
         whole = len(entries) - len(entries) % _JOURNAL_ENTRY.size
-        self._journal.truncate(whole)
+        if whole < len(entries):  # ext4 writes out a file that was truncated as it is closed.
+            self._journal.truncate(whole)
         self._journal.seek(0, os.SEEK_END)
         numbers = _JOURNAL_ENTRY.iter_unpack(entries[:whole])
         self.have = {index for (index,) in numbers if index < self.count}

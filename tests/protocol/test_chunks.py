@@ -154,3 +154,9 @@ def test_the_window_follows_the_link():
         window.lost() if seconds is None else window.delivered(seconds)
         seen.append(window.size)
     assert seen == [*range(2, 17), *[16] * 6, 15, 7, 3, 1, 1, 1]
+
+
+def test_a_file_cut_short_loads_with_zeros_and_not_with_what_the_memory_held(tmp_path):
+    (path := tmp_path / "blob").write_bytes(b"abc")
+    loaded = Blob("0" * 64, 5, path).load(lambda size: memoryview(bytearray(b"?" * size)))
+    assert bytes(loaded) == b"abc\0\0"
