@@ -1,0 +1,83 @@
+"""fedmq's side: Mosquitto as `broker/lan.conf` has it, a server, and an agent for each client."""
+
+import json
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+from harness import PI_STUDY, Bench, echo, peak_rss, rss
+from lap import Lap, check_echo
+from safetensors.numpy import load_file
+
+# The peer's clients run at normal priority on one thread, too.
+AGENT = ["--threads", 1, "--priority", "normal"]
+# Fewer messages, and few jobs at a time so that the shared cores are never idle. On a slow or
+# lossy link the defaults are better.
+_FOR_ONE_MACHINE = ["--set", "fleet.chunk_bytes=524288", "--set", "fleet.transfers=6"]
+_LAN = Path(__file__).parents[2] / "broker" / "lan.conf"
+
+
+def start_broker(bench, host="127.0.0.1"):
+    own = ("listener", "allow_anonymous")
+    lines = [line for line in _LAN.read_text().splitlines() if not line.startswith(own)]
+    bench.mosquitto(*lines, host=host)
+
+
+def messages(bench):
+    """The lines of the latest run's log that have fields."""
+    with (bench.out / "mqtt.jsonl").open() as log:
+        yield from (line for line in map(json.loads, log) if line["fields"])
+
+
+def check_echo_run(bench, clients, rounds):
+    (values,) = load_file(bench.out / "model.safetensors").values()
+    check_echo("fedmq", float(values.min()), float(values.max()), clients, rounds)
+
+
+def run_echo(clients, rounds, parameters, settings=()):
+    with Bench() as bench:
+        lap = _run(bench, clients, [*echo(clients, rounds, parameters), *settings])
+        check_echo_run(bench, clients, rounds)
+        return lap
+
+
+def run_tuned_echo(*job):
+    return run_echo(*job, settings=_FOR_ONE_MACHINE)
+
+
+def run_study(clients, per_round, rounds, data_dir):
+    sizes = ["--clients", clients, "--devices", clients, "--per-round", per_round]
+    job = [*PI_STUDY, *sizes, "--pin-clients", "--rounds", rounds, "--data-dir", data_dir]
+    with Bench() as bench:
+        lap = _run(bench, clients, job)
+        sent = (line["fields"] for line in messages(bench))
+        lap.samples = sum({m["job"]: m["trained"] for m in sent if m["type"] == "reply"}.values())
+        lap.accuracy = bench.rounds()[-1]["accuracy"]
+        return lap
+
+
+def _run(bench, clients, job):
+    began = time.time()
+    start_broker(bench)
+    server = bench.server(*job)
+    agents = [bench.agent(f"pi-{number}", *AGENT) for number in range(clients)]
+    agent, peaks = psutil.Process(agents[0].pid), {}
+    workers = []
+    while server.poll() is None:
+        workers = workers or agent.children()
+        for name, process in [("server", server), *(("worker", w) for w in workers)]:
+            with suppress(OSError, IndexError):  # It has just ended.
+                peaks[name] = peak_rss(process.pid)
+        time.sleep(0.1)
+    bench.finish(server)
+    psutil.wait_procs(workers, timeout=30)
+    time.sleep(0.5)  # The agent gives back its freed memory once the worker has gone.
+    peaks |= {"broker": peak_rss(bench.broker.pid), "client": peak_rss(agent.pid)}
+    first = next(m["time"] for m in messages(bench) if m["fields"].get("state") == "running")
+    return Lap(
+        start_up=first - began,
+        ends=[record["elapsed_s"] for record in bench.rounds()],
+        total=(bench.out / "rounds.jsonl").stat().st_mtime - began,
+        memory={**peaks, "idle": rss(agent.pid)},
+    )
