@@ -58,7 +58,9 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is not valid TOML: {error}{_toml_hint(str(error))}.") from None
     if not raw.strip():
         raise InputError(f"The settings file {path} is empty.")
-    if (version := values.pop("format", FORMAT)) != FORMAT:
+    if not isinstance(version := values.pop("format", FORMAT), int):
+        raise InputError(f"{path}: format must be a whole number, not {version!r}.")
+    if version != FORMAT:
         raise InputError(f"{path} has format {version!r}, which needs a newer fedmq.")
     return values
 
@@ -174,8 +176,11 @@ def _names(model: type[BaseModel], section: str = "") -> Iterator[str]:
             yield f"{section}{name}"
 
 
-def check(model: type[M], values: Mapping[str, Any], section: str = "") -> M:
-    """Build `model`, or say in one sentence what is wrong with `values`."""
+def check(model: type[M], values: Mapping[str, Any], section: str = "", *, flags: bool = True) -> M:
+    """Build `model`, or say in one sentence what is wrong with `values`.
+
+    `flags` is whether its keys can also be typed on the command line.
+    """
     try:
         return model.model_validate(values)
     except ValidationError as error:
@@ -187,7 +192,8 @@ def check(model: type[M], values: Mapping[str, Any], section: str = "") -> M:
         raise InputError(f"The setting {name} is needed.")
     if isinstance(problem["input"], Mapping) and problem["type"] == "value_error":
         raise InputError(f"{problem['ctx']['error']}.")
-    raise InputError(f"{spelling(name)} {_requirement(problem)}, not {problem['input']!r}.")
+    name = spelling(name) if flags else name
+    raise InputError(f"{name} {_requirement(problem)}, not {problem['input']!r}.")
 
 
 def spelling(name: str) -> str:

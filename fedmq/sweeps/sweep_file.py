@@ -156,7 +156,7 @@ def _read(path: Path, within: list[Path]) -> tuple[dict[str, Any], Layer, dict[s
     try:
         if "seed" in values:  # As a run's saved settings have it.
             own.setdefault("seeds", [values.pop("seed")])
-        heading = config.check(Heading, own)
+        heading = config.check(Heading, own, flags=False)
         own_settings = _layer(values, path.parent)
         own_axes = {name: _axis(name, v, path.parent) for name, v in _leaves(heading.grid)}
     except InputError as error:

@@ -19,7 +19,7 @@ SWEEPS = {
     for path in sorted(PAPERS.glob("*/*.toml"))
     if path.parent.name != "common"
 }
-TINY = ["--seeds", 1, "--epochs", 1, "--width", 0.05]
+TINY = ["--seeds", 1, "--width", 0.05]
 TINY += ["--set", "partition.max_samples=2", "--set", "partition.public_samples=4"]
 
 
@@ -61,10 +61,12 @@ def test_a_papers_file_runs_at_a_tiny_scale(path, data_dir, tmp_path):
     assert [cell.problem for cell in cells] == [None] * len(cells)
 
     flags = [*TINY, "--rounds", 2 if "job_seconds" in found.measures else 1]
+    flags += ["--epochs", 1] * ("epochs" not in found.axes)
     for name, axis in found.axes.items():
-        labels = chosen_methods()[path] if name == "method" else list(axis)[-1:]
+        labels = [list(axis)[0 if name == "epochs" else -1]]
+        labels = chosen_methods()[path] if name == "method" else labels
         labels = {*labels, found.baseline.get(name, labels[0])}
-        flags += [f"--only={name}={label}" for label in labels if name != "epochs"]
+        flags += [f"--only={name}={label}" for label in labels]
     if found.settings["command"] != "partition":
         flags += ["--command", "simulate"]
     if found.settings.get("profile", "").endswith("ideal.toml"):
@@ -74,9 +76,10 @@ def test_a_papers_file_runs_at_a_tiny_scale(path, data_dir, tmp_path):
     # A simulated device has no load or memory to report.
     measures = set(found.measures) - {"cpu_percent", "gpu_percent", "memory"}
     rows = [row for row in read_csv(tmp_path / f"{path.stem}.csv") if row["runs"] == "1"]
+    plots = found.heading.plots
     assert rows
     assert all(row[name] for row in rows for name in measures)
-    assert len(list(tmp_path.glob("*.png"))) == len(found.heading.plots or "123")
+    assert len(list(tmp_path.glob("*.png"))) == (3 if plots is None else len(plots))
     assert ("| Published |" in (tmp_path / f"{path.stem}.md").read_text()) == bool(found.published)
 
 
