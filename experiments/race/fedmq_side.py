@@ -12,9 +12,8 @@ from safetensors.numpy import load_file
 
 # The peer's clients run at normal priority on one thread, too.
 AGENT = ["--threads", 1, "--priority", "normal"]
-# Fewer messages, and few jobs at a time so that the shared cores are never idle. On a slow or
-# lossy link the defaults are better.
-_FOR_ONE_MACHINE = ["--set", "fleet.chunk_bytes=524288", "--set", "fleet.transfers=6"]
+# Fewer messages. On a slow or lossy link the default is better.
+_FOR_A_FAST_NETWORK = ["--set", "fleet.chunk_bytes=524288"]
 _LAN = Path(__file__).parents[2] / "broker" / "lan.conf"
 
 
@@ -43,7 +42,7 @@ def run_echo(clients, rounds, parameters, settings=()):
 
 
 def run_tuned_echo(*job):
-    return run_echo(*job, settings=_FOR_ONE_MACHINE)
+    return run_echo(*job, settings=_FOR_A_FAST_NETWORK)
 
 
 def run_study(clients, per_round, rounds, data_dir):

@@ -99,10 +99,9 @@ def show_echo(title, *sides):
 
 
 def small_round(options):
-    sides = fedmq_side.run_echo, flower_side.run_echo, fedmq_side.run_tuned_echo
-    title, (ours, theirs, tuned) = race_echo(options, sides, 20, 31, PARAMETERS_IN_PI_CNN)
-    show_echo(title, ours, theirs)
-    show_echo(f"{title}; fedmq set for one machine", tuned, theirs)
+    sides = fedmq_side.run_echo, flower_side.run_echo
+    title, laps = race_echo(options, sides, 20, 31, PARAMETERS_IN_PI_CNN)
+    show_echo(title, *laps)
 
 
 def superlink(options):
@@ -112,9 +111,10 @@ def superlink(options):
 
 
 def large_round(options):
-    sides = fedmq_side.run_echo, flower_side.run_echo
-    title, laps = race_echo(options, sides, 20, 4, PARAMETERS_IN_45_MB)
-    show_echo(title, *laps)
+    sides = fedmq_side.run_echo, flower_side.run_echo, fedmq_side.run_tuned_echo
+    title, (ours, theirs, tuned) = race_echo(options, sides, 20, 4, PARAMETERS_IN_45_MB)
+    show_echo(title, ours, theirs)
+    show_echo(f"{title}; fedmq set for a fast network", tuned, theirs)
 
 
 def shaped_links(options):
