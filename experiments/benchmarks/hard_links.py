@@ -44,6 +44,8 @@ def shaped_namespace(rate, number=0):
             subprocess.run([*where, *command.split()], check=True)
         yield near, inside
     finally:
+        # It would go with the namespace, but too late for a next link of the same name.
+        subprocess.run(["ip", "link", "delete", name], check=False)
         subprocess.run(["ip", "netns", "delete", name], check=True)
 
 

@@ -23,7 +23,7 @@ def start_broker(bench, host="127.0.0.1"):
     bench.mosquitto(*lines, host=host)
 
 
-def messages(bench):
+def _messages(bench):
     """The lines of the latest run's log that have fields."""
     with (bench.out / "mqtt.jsonl").open() as log:
         yield from (line for line in map(json.loads, log) if line["fields"])
@@ -50,7 +50,7 @@ def run_study(clients, per_round, rounds, data_dir):
     job = [*PI_STUDY, *sizes, "--pin-clients", "--rounds", rounds, "--data-dir", data_dir]
     with Bench() as bench:
         lap = _run(bench, clients, job)
-        sent = (line["fields"] for line in messages(bench))
+        sent = (line["fields"] for line in _messages(bench))
         lap.samples = sum({m["job"]: m["trained"] for m in sent if m["type"] == "reply"}.values())
         lap.accuracy = bench.rounds()[-1]["accuracy"]
         return lap
@@ -73,7 +73,7 @@ def _run(bench, clients, job):
     psutil.wait_procs(workers, timeout=30)
     time.sleep(0.5)  # The agent gives back its freed memory once the worker has gone.
     peaks |= {"broker": peak_rss(bench.broker.pid), "client": peak_rss(agent.pid)}
-    first = next(m["time"] for m in messages(bench) if m["fields"].get("state") == "running")
+    first = next(m["time"] for m in _messages(bench) if m["fields"].get("state") == "running")
     return Lap(
         start_up=first - began,
         ends=[record["elapsed_s"] for record in bench.rounds()],

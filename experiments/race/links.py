@@ -2,18 +2,21 @@
 
 import socket
 import time
-from collections import defaultdict
 from contextlib import ExitStack, suppress
 from itertools import pairwise
 from statistics import median
 from typing import NamedTuple
 
-from fedmq_side import AGENT, check_echo_run, messages, start_broker
+from fedmq_side import AGENT, check_echo_run, start_broker
 from hard_links import shaped_namespace
 from harness import Bench, echo
 
+from fedmq.analysis.replay import read_runs
 from fedmq.security.broker_folder import BrokerFolder
 from fedmq.transport.local_broker import free_port
+
+# The phases of `fedmq replay` from the order to the last chunk of the reply, less the work.
+_ON_THE_WAY = ("dispatch", "download", "slot", "upload")
 
 
 class Timing(NamedTuple):
@@ -39,7 +42,7 @@ def run(megabits, tls, devices, rounds, parameters):
         ends = [record["elapsed_s"] for record in bench.rounds()]
         return Timing(
             dictated=2 * 4 * parameters * 8 / (megabits * 1e6),
-            transfers=median(_slowest_transfers(messages(bench))[1:]),
+            transfers=median(map(_slowest_transfers, read_runs(bench.out)[-1].rounds[1:])),
             round=median(end - before for before, end in pairwise(ends)),
         )
 
@@ -63,24 +66,5 @@ def _with_tls(bench, host, names):
     raise SystemExit("The broker did not start.")
 
 
-def _slowest_transfers(log):
-    """For each round, the longest that a device's download and upload took together.
-
-    By the server's clock, a download lasts from the order until the report that the worker has
-    the job, and an upload from the offer of the reply until its last chunk.
-    """
-    marks, current = defaultdict(dict), {}
-    for line in log:
-        fields, clock = line["fields"], line["clock"]
-        device = next((part for part in line["topic"].split("/") if part.startswith("pi-")), None)
-        if fields["type"] == "task":
-            current[device] = marks[fields["round"]].setdefault(device, {"task": clock})
-        elif device in current and line["direction"] == "received":
-            if fields["type"] == "chunk":
-                current[device]["chunk"] = clock
-            else:
-                current[device].setdefault(fields.get("phase", fields["type"]), clock)
-    return [
-        max(at["train"] - at["task"] + at["chunk"] - at["reply"] for at in devices.values())
-        for devices in marks.values()
-    ]
+def _slowest_transfers(round):
+    return max(sum(job.seconds.get(phase, 0) for phase in _ON_THE_WAY) for job in round.jobs)
