@@ -12,8 +12,6 @@ from safetensors.numpy import load_file
 
 # The peer's clients run at normal priority on one thread, too.
 AGENT = ["--threads", 1, "--priority", "normal"]
-# Fewer messages. On a slow or lossy link the default is better.
-_FOR_A_FAST_NETWORK = ["--set", "fleet.chunk_bytes=524288"]
 _LAN = Path(__file__).parents[2] / "broker" / "lan.conf"
 
 
@@ -34,15 +32,11 @@ def check_echo_run(bench, clients, rounds):
     check_echo("fedmq", float(values.min()), float(values.max()), clients, rounds)
 
 
-def run_echo(clients, rounds, parameters, settings=()):
+def run_echo(clients, rounds, parameters):
     with Bench() as bench:
-        lap = _run(bench, clients, [*echo(clients, rounds, parameters), *settings])
+        lap = _run(bench, clients, echo(clients, rounds, parameters))
         check_echo_run(bench, clients, rounds)
         return lap
-
-
-def run_tuned_echo(*job):
-    return run_echo(*job, settings=_FOR_A_FAST_NETWORK)
 
 
 def run_study(clients, per_round, rounds, data_dir):

@@ -85,13 +85,10 @@ def compare_memory(sides):
         compare(f"{label}, MB", sides, megabytes, 0)
 
 
-def race_echo(options, sides, clients, rounds, parameters):
+def race_echo(options, flower, clients, rounds, parameters, remark=""):
     job = options.clients or clients, options.rounds or rounds, parameters
-    title = f"{4 * parameters / MB:.1f} MB, {job[0]} clients, {job[1]} rounds"
-    return title, take_turns(options.repeats, sides, *job)
-
-
-def show_echo(title, *sides):
+    sides = take_turns(options.repeats, (fedmq_side.run_echo, flower), *job)
+    title = f"{4 * parameters / MB:.1f} MB, {job[0]} clients, {job[1]} rounds{remark}"
     table(title, "fedmq", "Flower", "Ratio")
     compare_rounds(sides, 3)
     compare("Start-up and round 1, s", sides, lambda lap: [lap.start_up + lap.ends[0]], 1)
@@ -99,22 +96,15 @@ def show_echo(title, *sides):
 
 
 def small_round(options):
-    sides = fedmq_side.run_echo, flower_side.run_echo
-    title, laps = race_echo(options, sides, 20, 31, PARAMETERS_IN_PI_CNN)
-    show_echo(title, *laps)
+    race_echo(options, flower_side.run_echo, 20, 31, PARAMETERS_IN_PI_CNN)
 
 
 def superlink(options):
-    sides = fedmq_side.run_echo, flower_side.run_superlink_echo
-    title, laps = race_echo(options, sides, 4, 6, PARAMETERS_IN_PI_CNN)
-    show_echo(f"{title}; SuperLink", *laps)
+    race_echo(options, flower_side.run_superlink_echo, 4, 6, PARAMETERS_IN_PI_CNN, "; SuperLink")
 
 
 def large_round(options):
-    sides = fedmq_side.run_echo, flower_side.run_echo, fedmq_side.run_tuned_echo
-    title, (ours, theirs, tuned) = race_echo(options, sides, 20, 4, PARAMETERS_IN_45_MB)
-    show_echo(title, ours, theirs)
-    show_echo(f"{title}; fedmq set for a fast network", tuned, theirs)
+    race_echo(options, flower_side.run_echo, 20, 4, PARAMETERS_IN_45_MB)
 
 
 def shaped_links(options):

@@ -15,7 +15,7 @@ def test_fedmqs_side_runs_and_checks_its_mean(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "experiments" / "race")
     side = import_module("race").fedmq_side
 
-    lap = side.run_tuned_echo(1, 3, 1000)
+    lap = side.run_echo(1, 3, 1000)
 
     assert len(lap.later_rounds) == 2
     assert set(lap.memory) == {"server", "broker", "idle", "client", "worker"}
