@@ -4,7 +4,7 @@ Finished simulations are kept in the work folder, so the command goes on where i
 """
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 from statistics import fmean
@@ -16,9 +16,13 @@ from simulations import HERE, TARGET, Simulation, read_curve
 
 BASELINE, TUNED, RECOMMENDED = "wifi-baseline.toml", "wifi-tuned.toml", "wifi-recommended.toml"
 SLOW_FLEET = str(HERE / "pi3b-wifi-slow-fifth.toml")
-LONG_MINUTES = 30
+LONG_MINUTES = 50
 GIVE_UP_MINUTES = 120
-NETWORK_REMEDIES = {"compress": "int8", "fit_work": True, "fleet.spread_clients": True}
+HEADER = ["Settings", "Round, s", "Round, MB", "Rounds to 55%", "Minutes to 55%"]
+# The recommended file was chosen among this seed's steps, so the comparison starts at the next.
+STEPS_SEED, FIRST_SEED = 0, 1
+SERVER_MOMENTUM = {"algorithm.name": "fedavgm", "algorithm.momentum": 0.7, "epochs": 1, "lr": 0.02}
+SERVER_MOMENTUM |= {"training.optimizer": "sgd", "training.momentum": 0.9, "evaluation.every": 2}
 
 
 @dataclass(frozen=True)
@@ -27,29 +31,23 @@ class Row:
     label: str
     file: str
     settings: dict = field(default_factory=dict)
-    minutes: float = 0
-    """Seed 0 lasts this long even if it reaches the target sooner."""
     timing_matters: bool = False
-    """If not, it learns the same bits on any fleet, and the slow one needs only its clock."""
-    on_slow_fleet: bool = True
+    """If not, it learns the same bits on any fleet, and another one needs only its clock."""
 
 
-ROWS = [
-    Row("study-e1", "The study's settings, E = 1", BASELINE, minutes=LONG_MINUTES),
+STUDY_ROW = Row("study-e1", "The study's settings, E = 1", BASELINE)
+TUNED_ROW = Row("tuned", "Tuned FedAvg", TUNED)
+RECOMMENDED_ROW = Row("recommended", "Recommended", RECOMMENDED, timing_matters=True)
+INT8_ROW = Row("int8", "+ int8", TUNED, {"compress": "int8"})
+STUDY_INT8_ROW = Row("study-int8", "", BASELINE, {"compress": "int8", "rounds": 15})
+STEPS = [
+    STUDY_ROW,
     Row("study-e10", "The study's settings, E = 10", BASELINE, {"epochs": 10}),
-    Row("tuned", "Tuned FedAvg", TUNED, minutes=LONG_MINUTES),
-    Row("int8", "+ int8", TUNED, {"compress": "int8"}, on_slow_fleet=False),
-    Row("network", "+ spread clients, fitted work", TUNED, NETWORK_REMEDIES, on_slow_fleet=False),
-    Row(
-        "recommended",
-        "+ SGD, server momentum, E = 1: recommended",
-        RECOMMENDED,
-        {"evaluation.every": 2},
-        minutes=LONG_MINUTES,
-        timing_matters=True,
-    ),
+    TUNED_ROW,
+    INT8_ROW,
+    replace(RECOMMENDED_ROW, label="+ spread clients, fitted work: recommended"),
+    Row("momentum", "+ SGD, server momentum, E = 1", RECOMMENDED, SERVER_MOMENTUM),
 ]
-STUDY_INT8 = Row("study-int8", "", BASELINE, {"compress": "int8", "rounds": 15})
 
 
 @dataclass(frozen=True)
@@ -58,11 +56,14 @@ class Benchmark:
     work: Path
 
     def train(self, row, seed, *, slow=False):
-        minutes = 0 if seed or slow else row.minutes
+        minutes = LONG_MINUTES if seed == FIRST_SEED and not slow else 0
         return self._simulation(row, seed, slow, {"max_minutes": GIVE_UP_MINUTES}).run(
-            self.work / f"{row.key}-seed{seed}{'-slow' * slow}",
+            self.folder(row, seed, slow=slow),
             lambda curve: curve.minutes >= minutes and curve.minutes_to(TARGET),
         )
+
+    def folder(self, row, seed, *, slow=False):
+        return self.work / f"{row.key}-seed{seed}{'-slow' * slow}"
 
     def on_slow_fleet(self, row, seed):
         if row.timing_matters:
@@ -93,19 +94,50 @@ def arrival(curve):
     return f"{minutes:.1f}" if minutes else f"over {curve.minutes:.1f}"
 
 
-def summary_line(label, curves, slow_curves):
-    """Minutes are given for each seed, and the rest for seed 0."""
-    first = curves[0]
-    later = first.until(TARGET).rounds[1:]
+def round_cells(curve):
+    later = curve.until(TARGET).rounds[1:]
     return [
-        label,
         f"{fmean(record['seconds'] for record in later):.1f}",
         f"{fmean(record['bytes_down'] + record['bytes_up'] for record in later) / 1e6:.1f}",
-        len(later) + 1 if first.minutes_to(TARGET) else "",
+        len(later) + 1 if curve.minutes_to(TARGET) else "",
+    ]
+
+
+def comparison_line(label, curves, slow_curves):
+    """Minutes are given for each seed, and the rest for the first."""
+    first = curves[0]
+    return [
+        label,
+        *round_cells(first),
         ", ".join(map(arrival, curves)),
         f"{first.accuracy_at(LONG_MINUTES):.1%}" if first.minutes >= LONG_MINUTES else "",
         ", ".join(map(arrival, slow_curves)),
     ]
+
+
+def print_comparison(benchmark, seeds, plot):
+    lines, even, uneven = [], {}, {}
+    for row in STUDY_ROW, TUNED_ROW, RECOMMENDED_ROW:
+        curves = [benchmark.train(row, seed) for seed in seeds]
+        slow = [benchmark.on_slow_fleet(row, seed) for seed in seeds]
+        lines.append(comparison_line(row.label, curves, slow))
+        even[row.label], uneven[row.label] = curves[0], slow[0]
+    for row in STUDY_ROW, TUNED_ROW:
+        free = [benchmark.retime(row, seed, "free", pin_clients=False) for seed in seeds]
+        slow = [benchmark.retime(row, s, "free-slow", slow=True, pin_clients=False) for s in seeds]
+        lines.append(comparison_line(f"{row.label}, not pinned", free, slow))
+    print(table([*HEADER, f"At {LONG_MINUTES} min", "Minutes, a fifth slow"], lines), end="\n\n")
+    print(slow_clients_line(benchmark.folder(RECOMMENDED_ROW, seeds[0], slow=True)), end="\n\n")
+    draw({"20 Pis on Wi-Fi": even, "Four of them five times slower": uneven}, plot)
+
+
+def print_steps(benchmark):
+    curves = {row.label: benchmark.train(row, STEPS_SEED) for row in STEPS}
+    lines = [[label, *round_cells(curve), arrival(curve)] for label, curve in curves.items()]
+    print(table(HEADER, lines), end="\n\n")
+    for lossless, packed in (STUDY_ROW, STUDY_INT8_ROW), (TUNED_ROW, INT8_ROW):
+        pair = (benchmark.train(row, STEPS_SEED) for row in (lossless, packed))
+        print(f"{lossless.label}. {compression_line(*pair)}")
 
 
 def tuning_table(benchmark):
@@ -144,7 +176,7 @@ def slow_clients_line(folder):
     return (
         f"Each of the {len(slow)} clients on slow devices trained in {min(map(len, shares))} to "
         f"{max(map(len, shares))} of the {len(rounds) - 1} rounds after the first, for "
-        f"{fmean(chain(*shares)):.2f} epochs on average; "
+        f"{fmean(chain(*shares)):.0%} of the set epochs on average; "
         f"{sum(len(record['missing']) for record in rounds)} replies were left out."
     )
 
@@ -153,38 +185,18 @@ def slow_clients_line(folder):
 @click.option("--data-dir", type=click.Path(path_type=Path), help="Where CIFAR-10 is.")
 @click.option("--work", type=click.Path(path_type=Path), default="runs/stragglers")
 @click.option("--seeds", type=click.IntRange(1), default=1, show_default=True)
+@click.option("--steps", is_flag=True, help="Also add the remedies one at a time.")
 @click.option("--tune", is_flag=True, help="First race the settings in grid.toml.")
 @click.option("--plot", type=click.Path(path_type=Path), help="By default in the work folder.")
-def main(data_dir, work, seeds, tune, plot):
+def main(data_dir, work, seeds, steps, tune, plot):
     work.mkdir(parents=True, exist_ok=True)
     benchmark = Benchmark(data_dir and data_dir.absolute(), work.absolute())
     if tune:
         print(tuning_table(benchmark), end="\n\n", flush=True)
-    lines, even, uneven = [], {}, {}
-    for row in ROWS:
-        curves = [benchmark.train(row, seed) for seed in range(seeds)]
-        slow = [benchmark.on_slow_fleet(row, seed) for seed in range(seeds) if row.on_slow_fleet]
-        lines.append(summary_line(row.label, curves, slow))
-        even[row.label] = curves[0]
-        if slow:
-            uneven[row.label] = slow[0]
-    rows = {row.key: row for row in ROWS}
-    for row in rows["study-e1"], rows["tuned"]:
-        free = [benchmark.retime(row, seed, "free", pin_clients=False) for seed in range(seeds)]
-        slow = [
-            benchmark.retime(row, seed, "free-slow", slow=True, pin_clients=False)
-            for seed in range(seeds)
-        ]
-        lines.append(summary_line(f"{row.label}, not pinned", free, slow))
-    header = ["Settings", "Round, s", "Round, MB", "Rounds to 55%", "Minutes to 55%"]
-    header += [f"At {LONG_MINUTES} min", "Minutes, a fifth slow"]
-    print(table(header, lines), end="\n\n")
-    for lossless, packed in (rows["study-e1"], STUDY_INT8), (rows["tuned"], rows["int8"]):
-        curves = benchmark.train(lossless, 0), benchmark.train(packed, 0)
-        print(f"{lossless.label}. {compression_line(*curves)}")
-    print(slow_clients_line(work / "recommended-seed0-slow"))
-    panels = {"20 Pis on Wi-Fi": even, "Four of them five times slower": uneven}
-    draw(panels, plot or work / "time-to-accuracy.png")
+    reported = range(FIRST_SEED, FIRST_SEED + seeds)
+    print_comparison(benchmark, reported, plot or work / "time-to-accuracy.png")
+    if steps:
+        print_steps(benchmark)
 
 
 if __name__ == "__main__":

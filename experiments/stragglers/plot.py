@@ -4,7 +4,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 from simulations import TARGET
 
-_COLOURS = ("#7f7f7f", "#c0c0c0", "#1f78b4", "#8ec1e0", "#33a02c", "#e6550d")
+_COLOURS = ("#7f7f7f", "#1f78b4", "#e6550d")
 
 
 def draw(panels, path):

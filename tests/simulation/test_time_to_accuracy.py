@@ -41,10 +41,13 @@ def test_the_recommended_settings_give_a_slow_device_less_work_and_keep_its_upda
     assert sum(share < 0.5 for share in second["work"].values()) == 1
 
 
-@pytest.mark.parametrize(
-    ("grid", "name"), [("fedavg", "wifi-tuned.toml"), ("remedies", "wifi-recommended.toml")]
-)
-def test_a_tuned_file_is_a_trial_of_its_grid(grid, name):
+def test_the_tuned_file_is_a_trial_of_its_grid():
     baseline = config.read_file(FOLDER / "wifi-baseline.toml")
-    trials = tomllib.loads((FOLDER / "grid.toml").read_text())[grid]
-    assert config.read_file(FOLDER / name) in [baseline | trial for trial in trials]
+    trials = tomllib.loads((FOLDER / "grid.toml").read_text())["fedavg"]
+    assert config.read_file(FOLDER / "wifi-tuned.toml") in [baseline | trial for trial in trials]
+
+
+def test_the_recommended_file_learns_as_the_tuned_one_does_so_its_gain_is_not_the_optimizers():
+    remedies = {"compress": "int8", "fit_work": True, "fleet.spread_clients": True}
+    tuned = config.read_file(FOLDER / "wifi-tuned.toml")
+    assert config.read_file(FOLDER / "wifi-recommended.toml") == tuned | remedies
